@@ -1,0 +1,1 @@
+"""Running metrics, and adapters for `evaluate` and `torchmetrics`. Internal: pass `metrics=` to a trainer."""

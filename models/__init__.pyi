@@ -1,0 +1,13 @@
+from .autoencoders import Autoencoder as Autoencoder
+from .autoencoders import AutoencoderConfig as AutoencoderConfig
+from .autoencoders import SparseAutoencoder as SparseAutoencoder
+from .autoencoders import SparseAutoencoderConfig as SparseAutoencoderConfig
+from .autoencoders import VariationalAutoencoder as VariationalAutoencoder
+from .autoencoders import VariationalAutoencoderConfig as VariationalAutoencoderConfig
+from .autoencoders import VectorQuantizedAutoencoder as VectorQuantizedAutoencoder
+from .autoencoders import VectorQuantizedAutoencoderConfig as VectorQuantizedAutoencoderConfig
+from .prompt_encoders import LinearProjector as LinearProjector
+from .prompt_encoders import MLPProjector as MLPProjector
+from .prompt_encoders import Resampler as Resampler
+from .prompt_encoders import SoftPrompt as SoftPrompt
+from .prompted_lm import PromptedLM as PromptedLM

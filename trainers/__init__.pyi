@@ -1,0 +1,16 @@
+from .arguments import LossArguments as LossArguments
+from .autoencoder.arguments import AutoencoderArguments as AutoencoderArguments
+from .autoencoder.trainer import AutoencoderTrainer as AutoencoderTrainer
+from .causal_lm import CausalLMArguments as CausalLMArguments
+from .causal_lm import CausalLMTrainer as CausalLMTrainer
+from .embeds import EmbedsArguments as EmbedsArguments
+from .embeds import EmbedsTrainer as EmbedsTrainer
+from .encoder_decoder import EncoderDecoderArguments as EncoderDecoderArguments
+from .encoder_decoder import EncoderDecoderTrainer as EncoderDecoderTrainer
+from .grpo.config import CustomGRPOConfig as CustomGRPOConfig
+from .grpo.custom import CustomGRPOTrainer as CustomGRPOTrainer
+from .grpo.embeds import EmbedsGRPOTrainer as EmbedsGRPOTrainer
+from .loss import LossTrainer as LossTrainer
+from .safety.model_checks import check_model as check_model
+from .text_loss import TextLossArguments as TextLossArguments
+from .text_loss import TextLossTrainer as TextLossTrainer

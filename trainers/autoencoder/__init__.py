@@ -1,0 +1,1 @@
+"""The autoencoder trainer and its parts."""

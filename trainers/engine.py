@@ -1,0 +1,111 @@
+"""Run a trainer's own code inside the forward that a distributed engine wraps.
+
+DDP decides which parameters were used from what its forward returns, and FSDP and ZeRO-3 hold whole parameters only
+while it runs. A hook or a chunked head that touches parameters must therefore run as that forward.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from accelerate.utils import extract_model_from_parallel
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import Trainer
+
+Result = TypeVar("Result")
+
+_ENGINE_PACKAGES = ("torch.distributed", "deepspeed")
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's module, without DDP, DeepSpeed or `torch.compile` around it."""
+    module: nn.Module = extract_model_from_parallel(model, keep_torch_compile=False)
+    return module
+
+
+def shards_parameters(trainer: Trainer) -> bool:
+    """Whether each call of a layer is a collective, so that every process must make the same calls."""
+    if trainer.is_deepspeed_enabled:
+        return bool(trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
+    return bool(trainer.is_fsdp_enabled or getattr(trainer.model, "is_distributed_loading_by_transformers", False))
+
+
+def inside_forward(model: nn.Module, work: Callable[[nn.Module], tuple[Any, Result]]) -> tuple[Any, Result]:
+    """Call `work(module)` as the forward of `model`, which an engine may have wrapped.
+
+    `work` returns a pair: the tensors that the backward pass will start from, which the engine sees, and anything
+    else, which it doesn't.
+    """
+    outer = getattr(model, "_orig_mod", model)
+    if isinstance(outer, nn.DataParallel) or not _has_engine(outer):
+        return work(model)
+
+    module = unwrap(outer)
+    own_forward = vars(module).get("forward")
+    rest: list[Result] = []
+
+    def restore() -> None:
+        vars(module).pop("forward", None)
+        if own_forward is not None:
+            module.forward = own_forward
+
+    def forward(_: Tensor | None) -> Any:
+        restore()
+        with hooks.of_user():
+            tensors, other = work(module if outer is model else _compiled_like(model, module))
+        rest.append(other)
+        return tensors
+
+    hooks = _RootHooks(module)
+    module.forward = forward
+    try:
+        with hooks.of_engine():
+            # DDP can't scatter an empty argument list to a device.
+            tensors = outer(None)
+    finally:
+        restore()
+    return tensors, rest[0]
+
+
+def _has_engine(model: nn.Module) -> bool:
+    return isinstance(model, FSDPModule) or type(model).__module__.startswith(("torch.nn.parallel", *_ENGINE_PACKAGES))
+
+
+def _compiled_like(compiled: Any, module: nn.Module) -> nn.Module:
+    """`module` compiled as `compiled` is. Tracing the engine's forward would trace the trainer's code with it."""
+    if "_compiled_module" not in vars(compiled):
+        vars(compiled)["_compiled_module"] = compiled.dynamo_ctx(module)
+    twin: nn.Module = vars(compiled)["_compiled_module"]
+    return twin
+
+
+class _RootHooks:
+    """The module is called twice, nested. The engine's hooks belong around the outer call, the user's the inner."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._tables = [(table, dict(table)) for table in (module._forward_pre_hooks, module._forward_hooks)]
+
+    def of_engine(self) -> Any:
+        return self._only(engine=True)
+
+    def of_user(self) -> Any:
+        return self._only(engine=False)
+
+    @contextmanager
+    def _only(self, engine: bool) -> Iterator[None]:
+        before = [dict(table) for table, _ in self._tables]
+        for table, hooks in self._tables:
+            table.clear()
+            table.update({key: hook for key, hook in hooks.items() if is_engine_hook(hook) == engine})
+        try:
+            yield
+        finally:
+            for (table, _), hooks in zip(self._tables, before, strict=True):
+                table.clear()
+                table.update(hooks)
+
+
+def is_engine_hook(hook: Callable[..., Any]) -> bool:
+    """Whether FSDP or DeepSpeed registered this forward hook."""
+    return (getattr(hook, "__module__", None) or "").startswith(_ENGINE_PACKAGES)

@@ -1,0 +1,1 @@
+"""GRPO on any module and on embedding prompts."""

@@ -1,0 +1,1 @@
+"""What the language-model trainers share: scoring tokens and generating them."""

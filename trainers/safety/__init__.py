@@ -1,0 +1,1 @@
+"""What every trainer does to name mistakes early and to keep a run safe."""
