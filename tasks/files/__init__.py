@@ -1,0 +1,1 @@
+"""Readers from files as people save them to Arrow batches. They import neither torch nor datasets."""

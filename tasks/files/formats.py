@@ -1,0 +1,51 @@
+"""From a path to its reader."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from ...errors import DataError
+from .arrays import read_npy, read_parquet
+from .images import IMAGE_SUFFIXES, read_images
+from .options import ReadOptions
+from .records import read_records
+from .tables import read_table
+from .text import find_encoding, read_text
+
+_TEXT_READERS = {"csv": read_table, "tsv": read_table, "json": read_records, "jsonl": read_records, "txt": read_text}
+_READERS = {**_TEXT_READERS, "parquet": read_parquet, "npy": read_npy}
+_ALIASES = {"ndjson": "jsonl", "text": "txt", "tab": "tsv", "pq": "parquet"}
+
+
+def format_of(path: Path) -> str | None:
+    """The format that the file's name states, if it is one of ours."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    name = _ALIASES.get(suffix[1:], suffix[1:])
+    return "image" if suffix in IMAGE_SUFFIXES else name if name in _READERS else None
+
+
+def read_batches(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
+    """The rows at `path`, in batches of one schema. There is at least one row."""
+    if not path.exists():
+        raise DataError(f"There is no file or folder {str(path)!r}. The working folder is {Path.cwd()}.")
+    rows = 0
+    try:
+        for batch in _reader(path, options):
+            rows += len(batch)
+            yield batch
+    except (OSError, pa.ArrowException) as error:
+        raise DataError(f"{path} can't be read: {error}") from None
+    if not rows:
+        raise DataError(f"{path} has no rows.")
+
+
+def _reader(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
+    name = _ALIASES.get(options.format, options.format) if options.format else format_of(path)
+    if path.is_dir() or name == "image":
+        return read_images(path)
+    if name not in _READERS:
+        raise DataError(f"{path} isn't in a known format. Save it as one of {', '.join(_READERS)}, or set `format`.")
+    encoding = options.encoding or (find_encoding(path) if name in _TEXT_READERS else None)
+    return _READERS[name](path, dataclasses.replace(options, format=name, encoding=encoding))

@@ -1,0 +1,120 @@
+"""Image folders. Every image is decoded once, so that a broken one is named before training."""
+
+import io
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pyarrow as pa
+from PIL import Image
+
+from ...errors import DataError
+from .options import MAX_IMAGE_PIXELS
+
+logger = logging.getLogger(__name__)
+
+IMAGE_SUFFIXES = frozenset(
+    {
+        ".avif",
+        ".bmp",
+        ".gif",
+        ".jfif",
+        ".jp2",
+        ".jpeg",
+        ".jpg",
+        ".pbm",
+        ".pgm",
+        ".png",
+        ".ppm",
+        ".tif",
+        ".tiff",
+        ".webp",
+    }
+)
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_ROWS = 1024
+
+
+def read_images(path: Path) -> Iterator[pa.RecordBatch]:
+    """One image, or all those below a folder. The folders directly inside it are the classes."""
+    files = _image_files(path) if path.is_dir() else [path]
+    folders = [file.relative_to(path).parts[:-1] for file in files]
+    classes = sorted({parts[0] for parts in folders if parts})
+    if classes and {name.lower() for name in classes} <= _SPLITS and any(len(parts) > 1 for parts in folders):
+        raise DataError(f"{path} holds the splits {classes}, each with its classes. Name one: {path / classes[0]}.")
+    if classes and (loose := folders.count(())):
+        logger.warning("%s: %d images are in no class folder, and have no label.", path, loose)
+    _check((str(file), file) for file in files)
+
+    features: dict[str, object] = {"image": {"_type": "Image"}}
+    columns = {"image": pa.array([{"path": str(file.absolute())} for file in files], _IMAGE)}
+    if classes:
+        ids = {name: position for position, name in enumerate(classes)}
+        features["label"] = {"_type": "ClassLabel", "names": classes}
+        columns["label"] = pa.array([ids[parts[0]] if parts else None for parts in folders], pa.int64())
+    yield pa.record_batch(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+
+
+def check_image_column(column: pa.Array, path: Path, first_row: int) -> None:
+    """Decode the images in a Parquet column. Audio is stored alike, so a cell counts if its name says image."""
+    if column.type == _IMAGE:
+        _check(
+            (f"{path}, row {row}", io.BytesIO(cell["bytes"]))
+            for row, cell in enumerate(column.to_pylist(), first_row)
+            if cell and cell["bytes"] and _is_image(cell["path"] or "", cell["bytes"])
+        )
+
+
+def _is_image(name: str, content: bytes) -> bool:
+    return Path(name).suffix.lower() in IMAGE_SUFFIXES or content.startswith((b"\x89PNG", b"\xff\xd8"))
+
+
+def _image_files(folder: Path) -> list[Path]:
+    images, others, seen = [], [], set()
+    for parent, children, names in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # a link back up the tree
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(child for child in children if not child.startswith((".", "__MACOSX")))
+        for name in sorted(names):
+            if not name.startswith(".") and name.lower() not in ("thumbs.db", "desktop.ini"):
+                file = Path(parent, name)
+                (images if file.suffix.lower() in IMAGE_SUFFIXES else others).append(file)
+    if not images:
+        hint = f" For a data file, name it: {others[0]}." if others else ""
+        raise DataError(f"{folder} is a folder with no images in it.{hint}")
+    if others:
+        logger.warning("%s: left out %d files that aren't images, such as %r.", folder, len(others), others[0].name)
+    return images
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _check(images: Iterable[tuple[str, Path | io.BytesIO]]) -> None:
+    named = list(images)
+    faults: list[str] = []
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        for start in range(0, len(named), _ROWS):
+            faults += filter(None, pool.map(lambda pair: _fault(*pair), named[start : start + _ROWS]))
+    if faults:
+        raise DataError(f"{len(faults)} of the images can't be read. Replace or remove:\n" + "\n".join(faults[:10]))
+
+
+def _fault(name: str, source: Path | io.BytesIO) -> str | None:
+    try:
+        with Image.open(source) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                return f"{name}: {image.width}×{image.height} is over the limit of {MAX_IMAGE_PIXELS:,} pixels"
+            image.load()
+    except Image.DecompressionBombError:
+        return f"{name}: over the limit of {MAX_IMAGE_PIXELS:,} pixels"
+    except (OSError, SyntaxError, ValueError) as error:
+        return f"{name}: {error}"
+    return None
