@@ -1,0 +1,187 @@
+"""Rows whose prompts hold vectors, text or both."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..errors import DataError, SettingError
+from ..losses.term import IGNORE_INDEX
+from .columns import collate_column, columns_of
+
+MARKER = "<embeds>"
+_PROMPT_COLUMNS = ("prompt", "prompt_embeds", "completion")
+
+
+class RowError(DataError):
+    """A fault in one row of a batch. A trainer uses `row` to name the row of the data set instead."""
+
+    def __init__(self, problem: str, row: int | None = None) -> None:
+        super().__init__(problem if row is None else f"Row {row} of this batch {problem}")
+        self.problem, self.row = problem, row
+
+
+@dataclass
+class EmbedsCollator:
+    """Batches rows that hold `prompt_embeds`, a `prompt` or both, and perhaps a `completion`.
+
+    `prompt_embeds` is one vector or an `(n, d)` array, `prompt` is text or a chat, and `completion` is text, chat
+    messages or token ids. The vectors go where the prompt says `<embeds>`, otherwise in front of it. A batch has:
+
+    - `prompt_ids` and `prompt_mask`, `(B, P)`: the prompt's text, left-padded.
+    - `prompt_embeds`, `(B, n, d)`, and `prompt_embeds_mask`, `(B, n)`: its vectors, right-padded with zeros.
+    - `prompt_embeds_position`, `(B,)`: how many of the row's tokens come before the vectors.
+    - `labels`, `(B, L)`, if the rows have completions: their tokens and an EOS, right-padded with -100.
+    - Every other column: numbers as a padded tensor, anything else as a list.
+
+    Args:
+        tokenizer: The language model's tokenizer.
+        width: The width that the vectors must have. By default, that of most rows in the batch.
+    """
+
+    tokenizer: Any
+    width: int | None = None
+
+    def __post_init__(self) -> None:
+        self.tokenizer = getattr(self.tokenizer, "tokenizer", self.tokenizer)
+        if self.tokenizer is None:
+            raise SettingError("Embedding prompts need the language model's tokenizer. Pass it as `processing_class`.")
+        opening = self.tokenizer("a")["input_ids"][:1]
+        self._bos = opening if opening == [self.tokenizer.bos_token_id] else []
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        for index, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise RowError(f"is a {type(row).__name__}, but must be a dict of {', '.join(_PROMPT_COLUMNS)}.", index)
+        others = [{name: value for name, value in row.items() if name not in _PROMPT_COLUMNS} for row in rows]
+        batch: dict[str, Any] = {name: collate_column(name, values) for name, values in columns_of(others).items()}
+        batch |= self._vectors(rows) | self._prompts(rows)
+        if any(row.get("completion") is not None for row in rows):
+            labels = [torch.tensor(self._completion(row, index), dtype=torch.long) for index, row in enumerate(rows)]
+            batch["labels"] = pad_sequence(labels, batch_first=True, padding_value=IGNORE_INDEX)
+        return batch
+
+    def _vectors(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+        given = {index: _read_vectors(row.get("prompt_embeds"), index) for index, row in enumerate(rows)}
+        given = {index: vectors for index, vectors in given.items() if vectors.numel()}
+        widths = Counter(vectors.shape[1] for vectors in given.values())
+        width = self.width or max(widths, key=widths.__getitem__, default=0)
+        lengths = torch.tensor([len(given.get(index, ())) for index in range(len(rows))])
+        padded = torch.zeros(len(rows), int(lengths.max()), width)
+        for index, vectors in given.items():
+            if vectors.shape[1] != width:
+                expected = "the model takes" if self.width else "other rows have"
+                raise RowError(
+                    f"has prompt_embeds of shape {tuple(vectors.shape)}, but {expected} vectors of width {width}. "
+                    "Give them as (n, width), or pass a prompt_encoder that takes their width.",
+                    index,
+                )
+            padded[index, : len(vectors)] = vectors
+        return {
+            "prompt_embeds": padded,
+            "prompt_embeds_mask": (torch.arange(padded.shape[1]) < lengths[:, None]).long(),
+        }
+
+    def _prompts(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+        halves = [self._around_vectors(row, index) for index, row in enumerate(rows)]
+        ids = [torch.tensor(before + after, dtype=torch.long) for before, after in halves]
+        return {
+            "prompt_ids": pad_sequence(ids, batch_first=True, padding_side="left"),
+            "prompt_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side="left"),
+            "prompt_embeds_position": torch.tensor([len(before) for before, _ in halves]),
+        }
+
+    def _around_vectors(self, row: Mapping[str, Any], index: int) -> tuple[list[int], list[int]]:
+        """The prompt's tokens before the vectors, and those after."""
+        prompt = row.get("prompt")
+        if _is_chat(prompt):
+            text, opening = self._render(prompt, index, add_generation_prompt=True), []
+        elif isinstance(prompt, str | None):
+            text, opening = prompt or "", self._bos
+        else:
+            raise RowError(f"has the prompt {prompt!r:.60}, which must be text or a list of chat messages.", index)
+
+        *before, after = (self._tokens(part) for part in text.split(MARKER))
+        if len(before) > 1:
+            raise RowError(
+                f"has {MARKER} {len(before)} times in its prompt. Keep one: the vectors stay together.", index
+            )
+        if before:
+            return opening + before[0], after
+        # A chat template writes its own BOS, which has to stay first.
+        if not opening and after[:1] == [self.tokenizer.bos_token_id]:
+            return after[:1], after[1:]
+        return opening, after
+
+    def _completion(self, row: Mapping[str, Any], index: int) -> list[int]:
+        prompt, completion, eos = row.get("prompt"), row.get("completion"), self.tokenizer.eos_token_id
+        if isinstance(completion, np.ndarray | Tensor):
+            completion = completion.tolist()
+        if isinstance(completion, list) and completion and all(type(token) is int for token in completion):
+            return completion
+        if isinstance(completion, str) and not _is_chat(prompt):
+            ids = self._tokens(completion)
+            return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
+        if isinstance(completion, str):
+            completion = [{"role": "assistant", "content": completion}]
+        if not (_is_chat(prompt) and _is_chat(completion)):
+            raise RowError(
+                f"has the completion {completion!r:.60}, which must be text, token ids or, after a chat, messages.",
+                index,
+            )
+        opening = self._render(prompt, index, add_generation_prompt=True)
+        whole = self._render([*prompt, *completion], index)  # type: ignore[misc]
+        if not whole.startswith(opening):
+            raise RowError(
+                "has a prompt that the chat template writes differently once the answer follows. Apply the template "
+                "yourself, and give the prompt and the completion as text.",
+                index,
+            )
+        # Generation stops at the end-of-turn token, so the line break after it is never the model's to write.
+        return self._tokens(whole[len(opening) :].rstrip("\n"))
+
+    def _render(self, messages: Any, index: int, add_generation_prompt: bool = False) -> str:
+        if not self.tokenizer.chat_template:
+            raise RowError("is a chat, but the tokenizer has no chat_template. Set one, or give text.", index)
+        text: str = self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt
+        )
+        return text
+
+    def _tokens(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) if text else []
+
+
+def _is_chat(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(message, Mapping) for message in value)
+
+
+def _read_vectors(value: Any, index: int) -> Tensor:
+    """`value` as a finite float32 `(n, d)` tensor. It is empty where the row has no vectors."""
+    if value is None:
+        return torch.zeros(0, 0)
+    try:
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+            value = torch.stack(list(value))
+        elif not isinstance(value, Tensor):
+            # pandas and Arrow give a 2-D cell as an array of arrays.
+            is_nested = isinstance(value, np.ndarray) and value.dtype == object
+            value = torch.from_numpy(np.array(value.tolist() if is_nested else value, dtype=np.float32))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RowError(f"has prompt_embeds that aren't numbers in an (n, d) array: {error}", index) from error
+
+    vectors: Tensor = value.detach().to("cpu", torch.float32)
+    if vectors.dim() == 3 and len(vectors) == 1:
+        vectors = vectors[0]
+    if vectors.dim() not in (1, 2):
+        raise RowError(f"has prompt_embeds of shape {tuple(vectors.shape)}. Give one vector, or (n, d).", index)
+    vectors = torch.atleast_2d(vectors)
+    if not vectors.isfinite().all():
+        place = int((~vectors.isfinite()).nonzero()[0, 0])
+        raise RowError(f"has NaN or infinity in vector {place} of prompt_embeds. Drop it or use nan_to_num.", index)
+    return vectors

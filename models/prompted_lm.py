@@ -1,0 +1,130 @@
+"""A language model whose prompts may hold vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ModelError
+from . import prompted_files
+from .prompt_encoding import encode, needs_vectors
+
+# What `Trainer` and its callbacks look for on a model.
+_OF_THE_LM = {
+    "activation_checkpointing_disable",
+    "activation_checkpointing_enable",
+    "config",
+    "device",
+    "dtype",
+    "generation_config",
+    "get_input_embeddings",
+    "hf_device_map",
+    "is_activation_checkpointing",
+    "quantization_method",
+    "_no_split_modules",
+}
+
+
+class PromptedLM(nn.Module):
+    """A causal language model and the encoder that turns a row's vectors into embeddings for it.
+
+    Nothing is frozen for you: call `lm.requires_grad_(False)` to train the encoder alone.
+
+    Args:
+        lm: A module with `get_input_embeddings()` whose forward takes `inputs_embeds`. It may be a PEFT model.
+        prompt_encoder: A module from vectors `(batch, n, d)` to embeddings `(batch, m, hidden)`. Without one, the
+            vectors are used as they are.
+    """
+
+    def __init__(self, lm: nn.Module, prompt_encoder: nn.Module | None = None) -> None:
+        super().__init__()
+        if not hasattr(lm, "get_input_embeddings"):
+            raise ModelError(
+                f"{type(lm).__name__} has no `get_input_embeddings()`, which is needed to embed the text around the "
+                "vectors. Add that method, returning the token embedding module, and accept `inputs_embeds` in forward."
+            )
+        if not isinstance(prompt_encoder, nn.Module | None):
+            raise ModelError(
+                f"prompt_encoder is a {type(prompt_encoder).__name__}, but must be an nn.Module, so that it is trained "
+                "and saved. For a plain function, override the trainer's `embed_prompt`."
+            )
+        self.lm: Any = lm
+        self.prompt_encoder = prompt_encoder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.lm, name) if name in _OF_THE_LM else super().__getattr__(name)
+
+    def embed_prompt(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        """The left-padded `(inputs_embeds, attention_mask)` of the prompts in a batch from `EmbedsCollator`."""
+        table = self.lm.get_input_embeddings()
+        device = next(table.parameters()).device
+        text, text_mask = table(batch["prompt_ids"].to(device)), batch["prompt_mask"].to(device)
+        vectors, mask = batch["prompt_embeds"].to(device), batch["prompt_embeds_mask"].to(device).bool()
+        if self.prompt_encoder is not None and (vectors.shape[1] or not needs_vectors(self.prompt_encoder)):
+            vectors, mask = encode(self.prompt_encoder, vectors, mask)
+        if not vectors.shape[1]:
+            return left_padded(text, text_mask)
+        if vectors.shape[-1] != text.shape[-1]:
+            source = "prompt_embeds are" if self.prompt_encoder is None else "The prompt encoder's outputs are"
+            raise ModelError(
+                f"{source} {vectors.shape[-1]} wide, but the language model's embeddings are {text.shape[-1]} wide. "
+                f"Use a prompt_encoder that ends in that width, such as LinearProjector(d, {text.shape[-1]})."
+            )
+        before = text_mask.cumsum(dim=1) <= batch["prompt_embeds_position"].to(device)[:, None]
+        return left_padded(
+            torch.cat([text, vectors.to(text.dtype), text], dim=1),
+            torch.cat([text_mask.bool() & before, mask, text_mask.bool() & ~before], dim=1),
+        )
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The language model's forward. Get `inputs_embeds` from `embed_prompt`."""
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
+        return self.lm(**{name: value for name, value in inputs.items() if value is not None}, **kwargs)
+
+    @torch.no_grad()
+    def generate(self, batch: Mapping[str, Any] | None = None, /, **kwargs: Any) -> Any:
+        """The new tokens for a batch from `EmbedsCollator`. Keywords go to the language model's `generate`."""
+        if batch is not None:
+            kwargs["inputs_embeds"], kwargs["attention_mask"] = self.embed_prompt(batch)
+        return self.lm.generate(**kwargs)
+
+    def save_pretrained(self, directory: str | PathLike[str]) -> None:
+        """Write a folder that holds everything `from_pretrained` needs."""
+        prompted_files.save(self, Path(directory))
+
+    @classmethod
+    def from_pretrained(
+        cls, directory: str | PathLike[str], *, prompt_encoder: nn.Module | None = None, lm: nn.Module | None = None
+    ) -> Self:
+        """Load a saved model or a checkpoint, in eval mode. What was frozen is frozen again.
+
+        Args:
+            directory: A local folder.
+            prompt_encoder: An instance to load the weights into, where the encoder's class is your own.
+            lm: The same for the language model, where it is quantized or its class isn't one of transformers'.
+        """
+        folder = Path(directory)
+        model = cls(*prompted_files.build_parts(folder, lm, prompt_encoder))
+        prompted_files.load(model, folder)
+        return model.eval()
+
+
+def left_padded(embeds: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Move each row's real embeddings to its end, in order, and drop the columns that are then all padding."""
+    real = mask.bool()
+    width = int(real.sum(dim=1).max())
+    order = real.int().argsort(dim=1, stable=True)[:, real.shape[1] - width :]
+    real = real.gather(1, order)
+    embeds = embeds.gather(1, order[..., None].expand(-1, -1, embeds.shape[-1]))
+    return embeds.masked_fill(~real[..., None], 0), real.long()
