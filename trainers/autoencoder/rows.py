@@ -1,0 +1,123 @@
+"""Whole batches from a data set, with the rows' numbers for error messages, and a cache of decoded rows."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...collators.autoencoder import AutoencoderCollator, Decoded
+from ...collators.autoencoder_columns import Columns
+from ...collators.columns import collate_column
+
+logger = logging.getLogger(__name__)
+
+
+class NumberedRows(torch.utils.data.Dataset[Any]):
+    """A map-style data set that hands `AutoencoderCollator` a batch's columns."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._table = _with_raw_images(dataset) if is_plain_table(dataset) else None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def __getitems__(self, indices: list[int]) -> Columns | Decoded:
+        return self._columns(indices)
+
+    def _columns(self, indices: list[int]) -> Columns:
+        if self._table is not None:
+            return Columns(dict(self._table[indices]), indices)
+        fetch = getattr(self.dataset, "__getitems__", None)
+        return Columns.of_rows(fetch(indices) if fetch else [self.dataset[index] for index in indices], indices)
+
+
+class CachedRows(NumberedRows):
+    """Keeps the rows of a plain table as they are first decoded, as many as fit in `budget` bytes."""
+
+    def __init__(self, dataset: datasets.Dataset, collator: AutoencoderCollator, budget: int) -> None:
+        super().__init__(dataset)
+        self._collator, self._budget = collator, budget
+        self._layout: Decoded | None = None
+        self._stored: dict[str, Tensor] = {}
+        self._filled = np.zeros(len(dataset), dtype=bool)
+        self._uncached: Any = None
+
+    def __getitems__(self, indices: list[int]) -> Columns | Decoded:
+        if not self._budget:
+            return self._columns(indices)
+        rows = np.asarray(indices)
+        missing = ~self._filled[rows]
+        if not missing.any():
+            return self._read(rows)
+        fresh = self._collator._decode(self._columns(rows[missing].tolist()))
+        if self._layout is None:
+            self._allocate(fresh)
+        if not self._budget or not all(_fits(fresh.batch.get(name), store) for name, store in self._stored.items()):
+            logger.info("Decoded rows aren't cached: they differ in shape or type, or none fits in decoded_cache_mb.")
+            self._budget, self._stored = 0, {}
+            return self._columns(indices)
+        self._write(rows[missing], fresh)
+        if missing.all():
+            return fresh
+        decoded = self._read(np.where(missing, 0, rows))
+        for name in self._stored:
+            decoded.batch[name][torch.from_numpy(missing)] = fresh.batch[name]
+        decoded.batch.update(self._read_uncached(indices))
+        return decoded
+
+    def _allocate(self, first: Decoded) -> None:
+        self._layout = replace(first, batch=dict.fromkeys(first.batch))
+        # Any other column may be padded to its batch, or be of any size, so it is read from the table each time.
+        kept = {
+            name: values
+            for name, values in first.batch.items()
+            if name in first.sources or (isinstance(values, Tensor) and values.ndim == 1)
+        }
+        capacity = min(len(self), self._budget // max(1, sum(values[0].nbytes for values in kept.values())))
+        others = [name for name in first.batch if name not in kept]
+        if first.input_type == "sequence" or not capacity or not set(others) <= set(self.dataset.column_names):
+            self._budget = 0
+            return
+        self._stored = {name: values.new_empty(capacity, *values.shape[1:]) for name, values in kept.items()}
+        self._uncached = _with_raw_images(self.dataset).select_columns(others) if others else None
+
+    def _write(self, rows: np.ndarray[Any, Any], fresh: Decoded) -> None:
+        for name, store in self._stored.items():
+            fits = rows < len(store)
+            store[torch.from_numpy(rows[fits])] = fresh.batch[name][torch.from_numpy(fits)]
+            self._filled[rows[fits]] = True
+
+    def _read(self, rows: np.ndarray[Any, Any]) -> Decoded:
+        assert self._layout is not None
+        index = torch.from_numpy(rows)
+        stored = {name: store.index_select(0, index) for name, store in self._stored.items()}
+        return replace(self._layout, batch=self._layout.batch | stored | self._read_uncached(rows.tolist()))
+
+    def _read_uncached(self, indices: Sequence[int]) -> dict[str, Any]:
+        columns = {} if self._uncached is None else self._uncached[indices]
+        return {name: collate_column(name, list(each), dtype=self._collator.dtype) for name, each in columns.items()}
+
+
+def is_plain_table(dataset: Any) -> bool:
+    """Whether a row is the same on every read. A transform or a subclass may draw random numbers."""
+    return type(dataset) is datasets.Dataset and dataset.format["type"] in (None, "numpy", "torch")
+
+
+def _with_raw_images(table: datasets.Dataset) -> datasets.Dataset:
+    """The array formats turn a palette image into its indices, and CMYK into four unnamed channels."""
+    if table.format["type"] is None or not any(isinstance(each, datasets.Image) for each in table.features.values()):
+        return table
+    return table.with_format(None, table.format["columns"], table.format["output_all_columns"])
+
+
+def _fits(values: Any, store: Tensor) -> bool:
+    return isinstance(values, Tensor) and values.dtype == store.dtype and values.shape[1:] == store.shape[1:]
