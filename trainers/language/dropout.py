@@ -1,0 +1,39 @@
+"""Run a model without dropout, and leave its modes as they were."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..lending import lent
+from ..safety.frozen import _checkpoint_in_eval as checkpoint_in_eval
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode, then give each submodule back the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    # Flags are set directly, because some modules merge weights in `train()`.
+    for module, _ in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Make `model` the function that it is in eval mode, and keep its activation checkpointing."""
+    with evaluating(model), ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
+                checkpoint = partial(checkpoint_in_eval, module._gradient_checkpointing_func, module)
+                stack.enter_context(lent(module, training=True, _gradient_checkpointing_func=checkpoint))
+            elif isinstance(module, nn.RNNBase):
+                # cuDNN has no backward pass in eval mode.
+                stack.enter_context(lent(module, training=True, dropout=0.0))
+        yield
