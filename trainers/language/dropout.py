@@ -5,10 +5,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..lending import lent
-from ..safety.frozen import _checkpoint_in_eval as checkpoint_in_eval
+from ..safety.frozen import checkpoint_in_eval as checkpoint_in_eval
 
 
 @contextmanager
@@ -33,6 +34,9 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
             if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
                 checkpoint = partial(checkpoint_in_eval, module._gradient_checkpointing_func, module)
                 stack.enter_context(lent(module, training=True, _gradient_checkpointing_func=checkpoint))
+            elif isinstance(module, PreTrainedModel) and getattr(module, "gradient_checkpointing", False):
+                # Only in train mode does a model see for itself that a layer which runs twice can't fill a cache.
+                stack.enter_context(lent(module.config, use_cache=False))
             elif isinstance(module, nn.RNNBase):
                 # cuDNN has no backward pass in eval mode.
                 stack.enter_context(lent(module, training=True, dropout=0.0))
