@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 _ENGINE_PACKAGES = ("torch.distributed", "deepspeed")
 
 
-def unwrap(model: nn.Module) -> nn.Module:
+def unwrap(model: nn.Module | None) -> nn.Module:
     """The user's module, without DDP, DeepSpeed or `torch.compile` around it."""
     module: nn.Module = extract_model_from_parallel(model, keep_torch_compile=False)
     return module

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..lending import lent
-from ..safety.frozen import checkpoint_in_eval as checkpoint_in_eval
+from ..safety.frozen import checkpoint_in_eval
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class FrozenModules:
         if checkpoint is None or not getattr(module, "gradient_checkpointing", False):
             return False
         if isinstance(module, GradientCheckpointingLayer):
-            self._replace(module, "_gradient_checkpointing_func", partial(_checkpoint_in_eval, checkpoint, module))
+            self._replace(module, "_gradient_checkpointing_func", partial(checkpoint_in_eval, checkpoint, module))
             return True
         # A model without such layers checkpoints in its own forward, and only in train mode.
         return not any(isinstance(child, GradientCheckpointingLayer) for child in module.modules())
@@ -66,7 +66,7 @@ def frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def _checkpoint_in_eval(
+def checkpoint_in_eval(
     checkpoint: Callable[..., Any], layer: nn.Module, forward: Callable[..., Any], *args: Any
 ) -> Any:
     """A layer checkpoints only in train mode, but may read the same flag for its dropout."""

@@ -1,6 +1,6 @@
 """The safeguards, as a base class of every trainer."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -81,12 +81,11 @@ class SafeTrainer(ResumableTrainer):
             self._loss_before_step = self._tr_loss.clone()
         return batches, num_items
 
-    def compute_loss_context_manager(self) -> AbstractContextManager[Any]:
+    def compute_loss_context_manager(self) -> ExitStack:
         # This is upstream's one call between `model.train()` and the loss, whoever has overridden `compute_loss`.
-        if self._frozen and self.model.training:
+        if self._frozen:
             self._frozen.hold()
-        context: AbstractContextManager[Any] = super().compute_loss_context_manager()
-        return context
+        return super().compute_loss_context_manager()
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         with self._first_steps.backward_pass() if self._first_steps else nullcontext():
@@ -97,7 +96,7 @@ class SafeTrainer(ResumableTrainer):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         # Upstream calls this once a step, between the last backward pass and the optimizer.
-        grad_norm = super()._get_grad_norm(model, grad_norm)
+        grad_norm = super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
         # DeepSpeed has already used its gradients and dropped them.
         if self._first_steps and self.is_local_process_zero() and not self.is_deepspeed_enabled:
             self._first_steps.note_gradients()

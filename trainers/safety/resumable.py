@@ -145,13 +145,13 @@ class ResumableTrainer(Trainer):
         run_folder = Path(self._get_output_dir(None))
         self._on_each_disk(partial(staging.finish_publishing, run_folder))
         own = checkpoints.last_whole_checkpoint(run_folder)
-        names = gather_object([own and own.name])
+        names: list[Any] = gather_object([own and own.name])
         if None in names:
             raise CheckpointError(
                 f"No valid checkpoint found in {run_folder}. Call train() without resume_from_checkpoint to start anew."
             )
         # Nodes with disks of their own may be one checkpoint apart.
-        return run_folder / min(names, key=lambda name: int(name.rpartition("-")[2]))
+        return run_folder / str(min(names, key=lambda name: int(name.rpartition("-")[2])))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if self._loads_plainly(resume_from_checkpoint):
@@ -179,39 +179,40 @@ class ResumableTrainer(Trainer):
         with self._preemption.listening() if self._preemption else nullcontext():
             return super()._inner_training_loop(batch_size, *args, **kwargs)
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, *args, **kwargs)
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         if self._resumed_from:
             self._load_extra(self._resumed_from)
         return prepared
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        self._epoch_batches = len(dataloader) if has_length(dataloader) else None
+        self._epochs_have_length = has_length(dataloader)
         return super().set_initial_training_values(args, dataloader)
 
     def _init_training_state(
-        self, max_steps: int, steps_per_epoch: int, epochs: int, *args: Any, **kwargs: Any
+        self, max_steps: int, num_update_steps_per_epoch: int, num_train_epochs: int, *args: Any, **kwargs: Any
     ) -> tuple[int, int]:
         """Return the epoch to start in, and how many of its batches are done."""
-        epoch, batches = super()._init_training_state(max_steps, steps_per_epoch, epochs, *args, **kwargs)
+        epoch, batches = super()._init_training_state(
+            max_steps, num_update_steps_per_epoch, num_train_epochs, *args, **kwargs
+        )
         self._last_step = self.state.global_step
         if self._resumed_from is None:
             return epoch, batches
         if self.state.global_step >= max_steps:
             # Upstream would take one step more.
-            return epochs, 0
+            return num_train_epochs, 0
         self._position = DataPosition(epoch, batches)
         saved = DataPosition.load(self._resumed_from, self.args.process_index)
         if saved is None or self.args.ignore_data_skip:
             return epoch, batches
         accumulation = self.args.gradient_accumulation_steps
         steps = -(-saved.batches // accumulation)
-        if self._epoch_batches is None and saved.epoch_ended:
-            # Upstream takes a stream for one long epoch, however often it has started over.
-            return saved.epoch + 1, 0
         if saved.epoch_ended:
-            return epoch, batches
-        if self._epoch_batches is not None and saved.epoch * steps_per_epoch + steps != self.state.global_step:
+            # Upstream takes a stream for one long epoch, however often it has started over.
+            self._position = self._position if self._epochs_have_length else DataPosition(saved.epoch + 1)
+            return self._position.epoch, self._position.batches
+        if self._epochs_have_length and saved.epoch * num_update_steps_per_epoch + steps != self.state.global_step:
             logger.warning("The steps in an epoch differ from the checkpoint's, so the data won't continue exactly.")
             return epoch, batches
         # After an epoch's last step, this runs its end (callbacks, evaluation), which upstream would leave out.
@@ -262,7 +263,8 @@ class ResumableTrainer(Trainer):
             # With a limit of 1, upstream would now delete all but the best checkpoint, the one to resume included.
             self.args.save_total_limit = None
         try:
-            return super()._finalize_training(*args, **kwargs)
+            output: TrainOutput = super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+            return output
         finally:
             self.args.save_total_limit = limit
 

@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import id_tensor_storage
 from transformers.utils import (
-    ADAPTER_SAFE_WEIGHTS_NAME,
-    ADAPTER_WEIGHTS_NAME,
     SAFE_WEIGHTS_INDEX_NAME,
     SAFE_WEIGHTS_NAME,
     WEIGHTS_INDEX_NAME,
     WEIGHTS_NAME,
 )
+from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 from ...errors import CheckpointError
 from .checkpoints import is_readable
@@ -77,7 +76,8 @@ def _load_model(model: nn.Module, files: list[Path]) -> None:
     unexpected = sorted(loaded - model.state_dict().keys())
     if missing and unexpected and isinstance(model, PreTrainedModel):
         # `save_pretrained` writes some families under their original names, which only `from_pretrained` converts.
-        twin, report = type(model).from_pretrained(folder, config=model.config, output_loading_info=True)
+        family: Any = type(model)
+        twin, report = family.from_pretrained(folder, config=model.config, output_loading_info=True)
         state_dict = {name: value for name, value in twin.state_dict().items() if name not in report["missing_keys"]}
         missing = _missing(model, _load_into(model, state_dict, folder))
         unexpected = sorted(report["unexpected_keys"])

@@ -4,7 +4,6 @@ import resource
 import shutil
 from pathlib import Path
 
-import faulty
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -17,6 +16,7 @@ from trainersmith.trainers.safety.checkpoints import last_whole_checkpoint
 from trainersmith.trainers.safety.mixin import SafeTrainer
 from trainersmith.trainers.safety.weights import load_weights
 
+import faulty
 import tiny
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "lr_scheduler_type": "linear"}

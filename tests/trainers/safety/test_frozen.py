@@ -1,11 +1,11 @@
 import copy
 
-import faulty
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
+import faulty
 import tiny
 
 

@@ -1,4 +1,3 @@
-import faulty
 import pytest
 import torch
 from torch import nn
@@ -7,6 +6,7 @@ from transformers import Trainer
 from trainersmith import check_model
 from trainersmith.errors import DataError, ModelError
 
+import faulty
 import tiny
 
 

@@ -1,11 +1,12 @@
 import math
 
-import faulty
 import pytest
 import torch
 
 from trainersmith.errors import NonFiniteError
 from trainersmith.trainers.safety.mixin import SafeTrainer
+
+import faulty
 
 IN_ORDER = {"train_sampling_strategy": "sequential"}
 

@@ -1,11 +1,12 @@
 import os
 import signal
 
-import faulty
 import pytest
 import torch
 
 from trainersmith.errors import SettingError
+
+import faulty
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -1,0 +1,115 @@
+"""Two CPU processes on 127.0.0.1 against one. Each engine is launched once, and runs all the jobs that are selected."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import jobs
+import tiny
+
+HERE = Path(__file__).parent
+LANGUAGE = ["own_loss", "causal_lm", "causal_lm_tied"]
+JOBS = {
+    "ddp": ["loss", "stream", "compiled", "nan_on_one_process", *LANGUAGE, "causal_lm_compiled"],
+    "zero2": ["loss", "nan_on_one_process", *LANGUAGE],
+    "zero3": ["loss", "nan_on_one_process", *LANGUAGE],
+    "fsdp2": LANGUAGE,
+}
+WRAPPERS = {
+    "ddp": ["DistributedDataParallel", 2],
+    "zero2": ["DeepSpeedEngine", 2, 2],
+    "zero3": ["DeepSpeedEngine", 2, 3],
+    "fsdp2": ["FSDPLlamaForCausalLM", 2],
+}
+
+
+def cases(table):
+    pairs = [
+        pytest.param(engine, job, marks=[pytest.mark.xdist_group(engine), *[pytest.mark.engines] * (engine != "ddp")])
+        for engine, names in table.items()
+        for job in names
+    ]
+    return pytest.mark.parametrize(("engine", "job"), pairs)
+
+
+def launch(engine, names, folder):
+    for tied in True, False:
+        jobs.new_lm(tied).save_pretrained(folder / f"lm-tied-{tied}")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", HERE / "worker.py", engine, *names]
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "DS_ACCELERATOR": "cpu",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(HERE.parent),
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    with (folder / "log.txt").open("w") as log:
+        launcher = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+        try:
+            launcher.wait(timeout=600)
+        except subprocess.TimeoutExpired:
+            print("Timed out.", file=log)
+        finally:
+            # Unlike SIGKILL, this lets torchrun end its workers.
+            launcher.terminate()
+            launcher.wait()
+
+
+@pytest.fixture(scope="module")
+def launches():
+    return {}
+
+
+@pytest.fixture
+def two(engine, job, launches, request, tmp_path_factory):
+    """The folder of the job on two processes, and the result from each."""
+    if engine not in launches:
+        selected = [item.callspec.params for item in request.session.items if "two" in item.fixturenames]
+        launches[engine] = tmp_path_factory.mktemp(engine)
+        launch(engine, dict.fromkeys(case["job"] for case in selected if case["engine"] == engine), launches[engine])
+    folder = launches[engine]
+    files = [folder / f"{job}-{process}.pickle" for process in range(2)]
+    results = [pickle.loads(file.read_bytes()) for file in files if file.exists()]
+    errors = dict.fromkeys(result["error"] for result in results if "error" in result)
+    if errors or len(results) < 2:
+        pytest.fail("\n".join(errors) or (folder / "log.txt").read_text()[-5000:], pytrace=False)
+    return folder / job, results
+
+
+@cases(JOBS)
+def test_two_processes_train_and_evaluate_like_one(engine, job, two):
+    folder, results = two
+    getattr(jobs, job)(jobs.new_lm).save_model("start")
+    expected = jobs.run(getattr(jobs, job), "one", resumes=False, save_strategy="no")
+    start = jobs.weights_in("start")
+
+    def change(folder):
+        weights = jobs.weights_in(folder)
+        return {name: (weights[name] - value).float() for name, value in start.items()}
+
+    tiny.assert_same_gradient(change(folder / "trained"), change("one/trained"), tolerance=1e-3)
+    for result in results:
+        assert result["engine"] == WRAPPERS[engine]
+        assert result["metrics"] == pytest.approx(expected["metrics"], rel=1e-4, abs=1e-6)
+        for log, expected_log in zip(result["logs"], expected["logs"], strict=True):
+            if log.get("skipped_steps"):
+                # DeepSpeed reports a skipped step's norm as infinite.
+                del log["grad_norm"], expected_log["grad_norm"]
+            assert log == pytest.approx(expected_log, rel=1e-3, abs=1e-6, nan_ok=True)
+        if "predictions" in expected:
+            np.testing.assert_allclose(result["predictions"], expected["predictions"], atol=1e-5)
+
+
+@cases({engine: [*JOBS[engine], "dropout", "sigterm_on_one_process"] for engine in ("ddp", "zero2", "zero3")})
+def test_two_processes_resume_to_the_same_bits(engine, job, two):
+    folder, results = two
+    torch.testing.assert_close(jobs.weights_in(folder / "resumed"), jobs.weights_in(folder / "trained"), rtol=0, atol=0)
+    if job == "sigterm_on_one_process":
+        assert [result["stopped_at"] for result in results] == [3, 3]

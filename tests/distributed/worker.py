@@ -1,0 +1,86 @@
+"""What `torchrun` starts: `worker.py ENGINE JOB...`. Each process writes its results under the current folder."""
+
+import gc
+import pickle
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+import faulty
+import jobs
+
+
+def saved_lm(tied=False, **kwargs):
+    """Under ZeRO-3, this partitions the model as it loads."""
+    return AutoModelForCausalLM.from_pretrained(f"lm-tied-{tied}", **kwargs)
+
+
+def sharded_lm(tied=False):
+    return saved_lm(tied, distributed_config=DistributedConfig(fsdp_size=2))
+
+
+def zero(stage):
+    config = {
+        "zero_optimization": {
+            "stage": stage,
+            # By default, parameters as small as these are never partitioned.
+            "stage3_param_persistence_threshold": 0,
+            "stage3_gather_16bit_weights_on_model_save": True,
+            "reduce_bucket_size": 10_000,
+            "allgather_bucket_size": 10_000,
+        },
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+    }
+    return {"deepspeed": config}
+
+
+ENGINES = {
+    "ddp": dict,
+    "zero2": lambda: zero(2),
+    "zero3": lambda: zero(3),
+    "fsdp2": lambda: {"lm": sharded_lm, "resumes": False, "save_only_model": True},
+}
+
+
+def sigterm_on_one_process(folder, lm, **settings):
+    whole = jobs.dropout(lm, output_dir=f"{folder}/run", **settings)
+    whole.train()
+    whole.save_model(f"{folder}/trained")
+    settings |= {"output_dir": f"{folder}/again", "save_strategy": "no"}
+    stopped = jobs.dropout(lm, enable_jit_checkpoint=True, **settings)
+    if stopped.args.process_index == 1:
+        stopped.add_callback(faulty.on("on_substep_end", 2, lambda: signal.raise_signal(signal.SIGTERM)))
+    stopped.train()
+    again = jobs.dropout(lm, **settings)
+    again.train(resume_from_checkpoint=True)
+    again.save_model(f"{folder}/resumed")
+    return {"stopped_at": stopped.state.global_step}
+
+
+def main(engine, *names):
+    gc.freeze()
+    for name in names:
+        settings = {"lm": saved_lm, "ddp_backend": "gloo", "ddp_timeout": 60, **ENGINES[engine]()}
+        try:
+            if name == sigterm_on_one_process.__name__:
+                result = sigterm_on_one_process(name, **settings)
+            else:
+                result = jobs.run(getattr(jobs, name), name, **settings)
+        except Exception:
+            result = {"error": traceback.format_exc()}
+        Path(f"{name}-{PartialState().process_index}.pickle").write_bytes(pickle.dumps(result))
+        unset_hf_deepspeed_config()
+        AcceleratorState._reset_state()
+        GradientState._reset_state()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,36 @@
+import pytest
+from accelerate import ParallelismConfig
+from transformers.distributed import DistributedConfig
+
+from trainersmith.errors import SettingError
+from trainersmith.trainers.safety.launch import check_launch
+
+import faulty
+import tiny
+
+
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [("cp_size", "Context .* whole rows"), ("sp_size", "Sequence .* whole rows"), ("tp_size", "Tensor .* share rows")],
+)
+def test_parallelism_that_splits_or_shares_rows_is_refused(size, message):
+    trainer = faulty.trainer()
+    # accelerate accepts such a configuration only among that many GPUs.
+    trainer.accelerator.state.parallelism_config = ParallelismConfig(**{size: 2})
+    with pytest.raises(SettingError, match=message):
+        check_launch(trainer)
+
+
+def test_pipeline_parallelism_is_refused():
+    model = tiny.lm()
+    model.config.distributed_config = DistributedConfig(pp_size=2)
+    with pytest.raises(SettingError, match="Pipeline parallelism"):
+        faulty.trainer(model)
+
+
+def test_processes_that_were_launched_together_but_run_alone_are_refused(monkeypatch):
+    trainer = faulty.trainer()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with pytest.raises(SettingError, match=r"started 2 processes.*use_cpu=True"):
+        check_launch(trainer)
