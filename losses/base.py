@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from ..errors import LossError
+from .term import Batch as Batch
 from .term import Term, Terms, Weight
 
-Batch: TypeAlias = Mapping[str, Any]
 LossFunction: TypeAlias = Callable[[Any, Batch], Terms]
 
 

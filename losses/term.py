@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 IGNORE_INDEX = -100
 
+Batch: TypeAlias = Mapping[str, Any]
+Per: TypeAlias = str | Callable[[Batch], Tensor]
 Weight: TypeAlias = "float | Callable[[TrainerState], float]"
 
 
@@ -26,13 +28,14 @@ class Term:
         values: The loss of each example or position. A 0-dim tensor is the mean over the batch's examples.
         per: `"example"`: `values` is `(B, ...)`, and the term is the mean over examples.
             `"token"`: `values` is shaped like `batch["labels"]`, and the term is the mean over the positions whose
-            label isn't -100. A column's name: the term is Σ values·column / Σ column.
+            label isn't -100. A column's name: the term is Σ values·column / Σ column. A function from a batch
+            to such weights does the same for weights that no column holds.
         weight: The term's factor in the objective, or a function from the `TrainerState` to it. 0 logs the term
             without training on it.
     """
 
     values: Tensor
-    per: str = "example"
+    per: Per = "example"
     weight: Weight = 1.0
 
     def __post_init__(self) -> None:

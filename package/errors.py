@@ -27,3 +27,10 @@ class CheckpointError(TrainersmithError, ValueError):
 
 class NonFiniteError(TrainersmithError, FloatingPointError):
     """Too many steps in a row gave NaN or infinity."""
+
+
+class UnknownNameError(TrainersmithError, KeyError):
+    """No task or model has this name."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put quotes around the message

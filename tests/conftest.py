@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,11 @@ import torch
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+def pytest_collection_finish():
+    # Every `train()` runs the garbage collector, which would otherwise walk all that the imports created.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
