@@ -1,0 +1,19 @@
+"""The settings that the language-model trainers share."""
+
+from dataclasses import dataclass
+
+from transformers import GenerationConfig
+
+from ..arguments import LossArguments, setting
+
+
+@dataclass
+class LanguageArguments(LossArguments):
+    """The generation settings are named as in `Seq2SeqTrainingArguments`."""
+
+    max_length: int | None = setting(None, "Cut longer rows to this many tokens. By default, the model's context.")
+    fast_path: bool = setting(True, "Skip padding and chunk the head, where that computes the same function.")
+    predict_with_generate: bool = setting(False, "Give the metrics generated tokens instead of logits.")
+    generation_max_length: int | None = setting(None, "The most new tokens to generate. By default, 64.")
+    generation_num_beams: int | None = setting(None, "The number of beams. By default, decoding is greedy.")
+    generation_config: str | GenerationConfig | None = setting(None, "A GenerationConfig, or its folder or name.")

@@ -1,0 +1,180 @@
+"""What a language model's loss receives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ...errors import LossError, ModelError
+from .head import LinearHead, chunks, plain_statistics, widened
+
+
+def logits_of(output: Any) -> Tensor:
+    """The logits in a model's output: bare, `.logits`, `["logits"]`, or the first sequence in a tuple."""
+    if isinstance(output, tuple | list):
+        logits = next((part for part in output if isinstance(part, Tensor) and part.ndim == 3), None)
+    else:
+        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if not isinstance(logits, Tensor) or logits.ndim != 3:
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(output).__name__}"
+        raise ModelError(
+            f"The model's forward returned {found}. It must return logits shaped (batch, positions, vocabulary): "
+            'bare, as `.logits` or as `["logits"]`.'
+        )
+    return logits
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A finished forward pass, however its rows were laid out.
+
+    Attributes:
+        states: One row for each position that was run: hidden states if there is a `head`, otherwise logits.
+        index: `(B, T)`, the row of `states` for each position of the input.
+        raw: What the model returned.
+    """
+
+    states: Tensor
+    index: Tensor
+    head: LinearHead | None
+    raw: Any
+
+
+class TokenOutputs:
+    """A language model's predictions, each aligned with the label that it is for.
+
+    Every tensor is shaped like `batch["labels"]`, is 0 where the label is -100, and is computed when first read.
+    Other attributes, such as `hidden_states`, are those of the model's own output.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        labels: Tensor,
+        scored: Tensor,
+        sources: Tensor,
+        temperature: float,
+        usual_extras: set[str],
+        rescore: Callable[[nn.Module], TokenOutputs],
+    ) -> None:
+        self._forward, self._scored, self._sources, self._temperature = forward, scored, sources, temperature
+        self._usual_extras, self._rescore = usual_extras, rescore
+        self._statistics: dict[str, Tensor] = {}
+        self._head = None if forward.head is None else forward.head.tempered(temperature)
+        self.token_shape = labels.shape
+        self._labels = self._select(labels)
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        """The log-probability of each label."""
+        return self._statistic("log_probs")
+
+    @cached_property
+    def entropy(self) -> Tensor:
+        """The entropy of the distribution that each label is predicted from."""
+        return self._statistic("entropy")
+
+    @cached_property
+    def logsumexp(self) -> Tensor:
+        """The log of the softmax's denominator."""
+        return self._statistic("logsumexp")
+
+    @cached_property
+    def is_top(self) -> Tensor:
+        """Whether each label is the most likely token."""
+        return self._statistic("is_top")
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """The model's full logits, `(B, T, vocabulary)` and not shifted. They cost what they cost under `Trainer`."""
+        forward = self._forward
+        states = forward.states[forward.index.to(forward.states.device)]
+        return states if forward.head is None else forward.head(states)
+
+    @property
+    def aux_loss(self) -> Tensor | None:
+        """A mixture of experts' load-balancing loss, where the model returns one."""
+        aux_loss = self._raw("aux_loss")
+        return aux_loss if isinstance(aux_loss, Tensor) else None
+
+    def map_logits(self, fn: Callable[..., Tensor], *tensors: Tensor | TokenOutputs) -> Tensor:
+        """Apply a per-token function to the logits, a chunk of supervised positions at a time.
+
+        Args:
+            fn: Takes logits shaped `(n, vocabulary)` and the matching `n` rows of each of `tensors`, and returns
+                `(n, ...)`. It runs again in the backward pass.
+            *tensors: Each is `(B, T, ...)`, aligned with the labels. The outputs of `under` arrive as their logits.
+        """
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and tensor.shape[:2] != self.token_shape:
+                raise LossError(
+                    f"map_logits got a tensor of shape {tuple(tensor.shape)}, which must start with the labels' shape, "
+                    f"{tuple(self.token_shape)}."
+                )
+        sources = [self, *tensors]
+        rows = [self._select(each) if isinstance(each, Tensor) else each._states for each in sources]
+
+        def apply(*parts: Tensor) -> Tensor:
+            pairs = zip(sources, parts, strict=True)
+            return fn(*(part if isinstance(each, Tensor) else each._project(part) for each, part in pairs))
+
+        if self._head is None:
+            return self._spread(apply(*rows))
+        sizes = [c.stop - c.start for c in chunks(len(self._states), len(self._head.weight), self._states.device)]
+        pieces = zip(*(row.split(sizes) for row in rows), strict=True)
+        return self._spread(torch.cat([checkpoint(apply, *parts, use_reentrant=False) for parts in pieces]))
+
+    def under(self, model: nn.Module) -> TokenOutputs:
+        """The outputs of another model, such as a teacher, for the same batch. They carry no gradient."""
+        with torch.no_grad():
+            return self._rescore(model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or hasattr(type(self), name) or (value := self._raw(name)) is None:
+            raise AttributeError(
+                f"The outputs have no {name!r}. They offer log_probs, entropy, logsumexp, is_top, logits and "
+                "map_logits, and what the model returns: for hidden_states, set model.config.output_hidden_states."
+            )
+        return value
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def _raw(self, name: str) -> Any:
+        raw = self._forward.raw
+        if isinstance(raw, Mapping):
+            return raw.get(name)
+        return None if isinstance(raw, Tensor) else getattr(raw, name, None)
+
+    @cached_property
+    def _states(self) -> Tensor:
+        return self._forward.states.index_select(0, self._sources)
+
+    def _project(self, states: Tensor) -> Tensor:
+        if self._head is None:
+            return widened(states) if self._temperature == 1 else widened(states) / self._temperature
+        return self._head(states)
+
+    def _statistic(self, name: str) -> Tensor:
+        if name not in self._statistics:
+            # A loss reads the same things at every step, so from the second on, one pass computes them all.
+            self._usual_extras.add(name)
+            if self._head is None:
+                values = plain_statistics(self._project(self._states), self._labels, self._usual_extras)
+            else:
+                values = self._head.statistics(self._states, self._labels, self._usual_extras)
+            self._statistics = values | self._statistics
+        return self._spread(self._statistics[name])
+
+    def _select(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._scored.device).flatten(0, 1).index_select(0, self._scored)
+
+    def _spread(self, values: Tensor) -> Tensor:
+        spread = values.new_zeros(self.token_shape.numel(), *values.shape[1:]).index_copy(0, self._scored, values)
+        return spread.unflatten(0, self.token_shape)
