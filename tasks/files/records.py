@@ -53,8 +53,8 @@ def _widen(
         if len(batch) == 1:
             line, row = batch[0]
             raise DataError(
-                f"{path}, line {line}: {name!r} is {row[name]!r:.60}, which doesn't fit its column ({error}). "
-                "Give every row the same kind of value, or set `column_types`."
+                f"{path}, line {line}: {name!r} is {row[name]!r:.60}, which doesn't fit with the rows above or "
+                f"with any column type ({error}). Give every row the same kind of value, or set `column_types`."
             ) from None
     for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
         kind = _widen(kind, name, half, path, options)

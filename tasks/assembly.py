@@ -1,0 +1,107 @@
+"""From settings to a trainer."""
+
+import copy
+import importlib
+import inspect
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from transformers import AutoModelForCausalLM, set_seed
+
+from ..errors import SettingError
+from . import models
+from .callbacks import EvaluationOnly
+from .metrics import split_metrics
+from .names import require_known
+from .objects import is_import_path
+from .recipes.base import Recipe, Source
+from .settings import Config, TaskSettings, build_arguments, field_names, typed_fields
+
+# The task passes these itself.
+_RESERVED = {"self", "args", "model_init", "processing_class"}
+
+
+def recipe_for(config: Config) -> Recipe:
+    """The task's recipe, once every setting is known to exist and to have the right type."""
+    module, _, name = config.task.recipe.partition(":")
+    settings = TaskSettings(**typed_fields(TaskSettings, config.values))
+    recipe: Recipe = getattr(importlib.import_module(f".recipes.{module}", __package__), name)(config, settings)
+
+    arguments_class = recipe.classes()[1]
+    known = {"task", *field_names(TaskSettings), *field_names(arguments_class), *_trainer_keywords(recipe)}
+    if config.given_arguments is not None:
+        known.update(field_names(config.given_arguments))
+    require_known(config.values, known, f"the task {config.task.name!r}")
+    recipe.arguments = build_arguments(arguments_class, config)
+
+    model, presets = settings.model, config.task.models
+    if isinstance(model, str) and not is_import_path(model) and config.model_name not in presets:
+        models.require_model(model, presets, settings)
+    if isinstance(model, nn.Module) and settings.reset_model:
+        set_seed(recipe.arguments.seed)
+        models.reset_weights(model)
+    return recipe
+
+
+def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool) -> Any:
+    values, builder = recipe.config.values, recipe.builder
+    own = _trainer_keywords(recipe) - set(field_names(TaskSettings))
+    given = {name: value for name, value in values.items() if name in own and value is not None}
+
+    # The data first, so that a broken file is named before a model is downloaded.
+    keywords = {"train_dataset": recipe.train_dataset, "eval_dataset": recipe.eval_dataset}
+    set_seed(recipe.arguments.seed)
+    parts = recipe.parts(checkpoint, for_training)
+    keywords |= {name: builder.imported(value) if is_import_path(value) else value for name, value in given.items()}
+    keywords |= {**parts, "args": copy.copy(recipe.arguments)}
+    if keywords["eval_dataset"] is None and keywords["args"].eval_strategy != "no":
+        if for_training and keywords["train_dataset"] is not None:
+            raise SettingError("`eval_strategy` evaluates during training, which needs an `eval_dataset`.")
+        keywords["args"].eval_strategy, keywords["args"].load_best_model_at_end = "no", False
+
+    for name in given.keys() & {"data_collator", "text_loss"}:
+        keywords[name] = builder.several(given[name], name)[0]
+    if "loss" in given:
+        keywords["loss"] = builder.loss(given["loss"], lambda name: _teacher(name, recipe))
+    if "optimizers" in given:
+        keywords["optimizers"] = _optimizers(keywords["optimizers"], keywords["model"])
+    keywords["callbacks"] = builder.several(given.get("callbacks"), "callbacks")
+    if for_evaluation := builder.several(recipe.settings.eval_callbacks, "eval_callbacks"):
+        keywords["callbacks"].append(EvaluationOnly(for_evaluation))
+
+    metrics = [
+        given[name] for name in ("metrics", "compute_metrics") if name in given and keywords.pop(name) is not None
+    ]
+    defaults = ["accuracy"] if recipe.num_classes and "metrics" not in given else []
+    keywords |= split_metrics([*defaults, *metrics], builder, recipe.num_classes)
+    return recipe.build(keywords)
+
+
+def _trainer_keywords(recipe: Recipe) -> set[str]:
+    cls = recipe.trainer_class(recipe.classes()[0])
+    constructors = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
+    parameters = [each for init in constructors for each in inspect.signature(init).parameters.values()]
+    return {each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)} - _RESERVED
+
+
+def _teacher(name: str, recipe: Recipe) -> nn.Module:
+    name = recipe.config.task.models.get(name, {}).get("model", name)
+    with models.loading(name):
+        cls = recipe.auto_class or AutoModelForCausalLM
+        teacher: nn.Module = cls.from_pretrained(name, trust_remote_code=recipe.settings.trust_remote_code)
+    return teacher
+
+
+def _optimizers(given: Any, model: nn.Module) -> tuple[Any, Any]:
+    pair = tuple(given) if isinstance(given, list | tuple) else (given, None)
+    if len(pair) != 2 or not isinstance(pair[0], Optimizer | None):
+        raise SettingError("`optimizers` takes an optimizer, or one and its scheduler. In YAML, set `optim`.")
+    if pair[0] is not None:
+        held = {id(parameter) for group in pair[0].param_groups for parameter in group["params"]}
+        if not any(id(parameter) in held for parameter in model.parameters() if parameter.requires_grad):
+            raise SettingError(
+                "The optimizer holds none of the parameters that train. Build the model yourself, with any adapter, "
+                "and pass it beside its optimizer. Or set `optim` or `optimizer_cls_and_kwargs` instead."
+            )
+    return pair[0], pair[1]

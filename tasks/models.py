@@ -1,0 +1,133 @@
+"""Models and their processors from names, fresh weights, and adapters."""
+
+import json
+import logging
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from ..errors import CheckpointError, ModelError, SettingError, TrainersmithError, UnknownNameError
+from ..models import autoencoders  # noqa: F401  (registers them with `AutoConfig`)
+from .checkpoints import looks_like_path
+from .names import require_known, suggestion
+from .settings import TaskSettings, field_names
+
+logger = logging.getLogger(__name__)
+
+_HUB_KEYWORDS = ("revision", "subfolder", "cache_dir", "local_files_only", "token")
+_ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "lora": ("LoraConfig", {}),
+    "prompt_tuning": ("PromptTuningConfig", {"num_virtual_tokens": 16}),
+    "prefix_tuning": ("PrefixTuningConfig", {"num_virtual_tokens": 16}),
+    "p_tuning": ("PromptEncoderConfig", {"num_virtual_tokens": 16, "encoder_hidden_size": 128}),
+}
+
+
+def hub_keywords(settings: TaskSettings) -> dict[str, Any]:
+    keywords = {key: value for key, value in settings.model_kwargs.items() if key in _HUB_KEYWORDS}
+    return {**keywords, "trust_remote_code": settings.trust_remote_code}
+
+
+def require_model(name: str, presets: Collection[str], settings: TaskSettings) -> None:
+    """Raise `UnknownNameError` unless `name` is a folder or is on the hub."""
+    if os.path.isdir(name):
+        return
+    unknown = f"{name!r} isn't a preset's model, a folder or a model on the hub. {suggestion(name, presets)}".strip()
+    if looks_like_path(name) or ("/" not in name and get_close_matches(name, presets, cutoff=0.85)):
+        raise UnknownNameError(unknown)
+    try:
+        found, _ = PreTrainedConfig.get_config_dict(name, **hub_keywords(settings))
+    except (OSError, ValueError) as error:
+        raise UnknownNameError(f"{unknown} The hub said: {str(error).splitlines()[0]}") from error
+    if not found:
+        raise UnknownNameError(unknown)
+
+
+@contextmanager
+def loading(name: object) -> Iterator[None]:
+    """Report what transformers says about files that it can't load as an error of ours."""
+    try:
+        yield
+    except TrainersmithError:
+        raise
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise SettingError(f"{name} needs code of its own. Read it, then set `trust_remote_code: true`.") from error
+        raise ModelError(f"{name} can't be loaded: {str(error).splitlines()[0]:.400}") from error
+
+
+def load_config(name: str | Path, settings: TaskSettings) -> PreTrainedConfig:
+    with loading(name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, **hub_keywords(settings))
+    changes = dict(settings.model_config)
+    require_known(changes, {*config.to_dict(), *config.attribute_map, "num_labels"}, "`model_config`")
+    if "id2label" in changes:
+        changes["id2label"] = {int(key): str(label) for key, label in changes["id2label"].items()}
+        changes["label2id"] = {label: key for key, label in changes["id2label"].items()}
+    config.update(changes)
+    return config
+
+
+def has_file(source: object, name: str) -> bool:
+    return isinstance(source, str | Path) and os.path.isfile(os.path.join(source, name))
+
+
+def adapter_base(folder: Path) -> str:
+    base = json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+    if not base:
+        raise CheckpointError(f"{folder} holds an adapter, and doesn't say for which model. Set `model`.")
+    return str(base)
+
+
+def reset_weights(model: nn.Module) -> None:
+    """Initialise `model` afresh, in place, so that an optimizer that holds its parameters stays valid."""
+    if isinstance(model, PreTrainedModel):
+        model.load_state_dict(type(model)(model.config).state_dict())
+        return
+    reset = getattr(model, "reset_parameters", None) or getattr(model, "_reset_parameters", None)
+    for child in model.children():
+        reset_weights(child)
+    if reset is not None:
+        reset()
+    elif names := [name for name, _ in model.named_parameters(recurse=False)]:
+        raise ModelError(
+            f"reset_model can't initialise {type(model).__name__}.{names[0]}. Give the class a `reset_parameters` method."
+        )
+
+
+def with_adapter(model: Any, settings: TaskSettings, task_type: str | None, defaults: dict[str, Any]) -> nn.Module:
+    """`model` with the adapter that `pet_method` names, which alone then trains."""
+    import peft
+
+    if task_type is None and settings.pet_method != "lora":
+        raise SettingError(f"{settings.pet_method} adds tokens to a text, which this task hasn't. Use `lora`.")
+    name, own_defaults = _ADAPTERS[str(settings.pet_method)]
+    cls = getattr(peft, name)
+    require_known(settings.pet_config, field_names(cls), "`pet_config`")
+    if settings.pet_method == "lora":
+        family = getattr(getattr(model, "config", None), "model_type", None)
+        if family not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+            own_defaults = {"target_modules": _dense_layers(model, defaults.get("modules_to_save", ()))}
+    try:
+        config = cls(**{"task_type": task_type, **own_defaults, **defaults, **settings.pet_config})
+        adapted: nn.Module = peft.get_peft_model(model, config)
+    except (ValueError, TypeError) as error:
+        raise SettingError(f"{settings.pet_method} can't be applied: {error} Change `pet_config`.") from error
+    return adapted
+
+
+def _dense_layers(model: nn.Module, trained_whole: Collection[str]) -> list[str]:
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    return [
+        name
+        for name, layer in model.named_modules()
+        if (isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1))
+        and layer is not head
+        and name.partition(".")[0] not in trained_whole
+    ]

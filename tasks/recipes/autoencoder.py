@@ -1,0 +1,107 @@
+"""Reconstruction of images, vectors, or the numeric columns of a table."""
+
+import logging
+import re
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from ...collators.autoencoder import AutoencoderCollator
+from ...collators.autoencoder_columns import Columns
+from ...errors import DataError, SettingError
+from ...models.autoencoders import AutoencoderConfig
+from ...trainers.randomness import seeded
+from ..data import first_rows
+from ..names import require_known
+from .base import Recipe
+
+logger = logging.getLogger(__name__)
+
+_NOT_FEATURES = ("id", "label", "labels", "sample_weight")
+_COLLATOR_SETTINGS = ("input_column", "target_column", "input_type", "image_size", "num_channels")
+
+
+class Autoencoding(Recipe):
+    trainer_name, arguments_name = "AutoencoderTrainer", "AutoencoderArguments"
+
+    _table_columns: list[str] | None = None
+
+    def prepared(self, dataset: Any) -> Any:
+        if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
+            return dataset
+        if dataset.column_names == ["features"] and _holds_byte_images(dataset.data.schema.field(0).type):
+            return dataset.rename_column("features", "image")
+        if all(isinstance(feature, datasets.Value | datasets.ClassLabel) for feature in dataset.features.values()):
+            return self._stacked(dataset)
+        return dataset
+
+    def _stacked(self, table: datasets.Dataset) -> datasets.Dataset:
+        """The numeric columns as one vector, in the order of their names, which two files then agree on."""
+        kinds = {name: feature.dtype for name, feature in table.features.items() if name not in _NOT_FEATURES}
+        names = sorted((name for name in kinds if re.match("u?int|float|bool", kinds[name])), key=_natural)
+        if not names or self.arguments.input_column:
+            return table
+        if left_out := [name for name in kinds if name not in names]:
+            logger.warning("The columns %s aren't numbers, so the autoencoder doesn't see them.", left_out)
+
+        def stack(batch: pa.Table, rows: list[int]) -> pa.Table:
+            values = np.stack([batch[name].to_numpy() for name in names], axis=1).astype(np.float32)
+            if (empty := np.argwhere(np.isnan(values))).size:
+                raise DataError(
+                    f"Row {rows[empty[0][0]]} has no value in {names[empty[0][1]]!r}. Fill it, or remove it."
+                )
+            return pa.table({"features": pa.FixedSizeListArray.from_arrays(values.reshape(-1), len(names))})
+
+        self._table_columns = names
+        return table.with_format("arrow").map(stack, batched=True, with_indices=True).with_format(None)
+
+    def model_config(self, config_class: Any) -> dict[str, Any]:
+        given = self.settings.model_config
+        if "input_shape" in given or not issubclass(config_class, AutoencoderConfig):
+            return given
+        if (data := self.known_data()) is None:
+            raise SettingError("The model takes its shape from the data. Set `train_dataset`, or name a checkpoint.")
+        settings = {name: getattr(self.arguments, name) for name in _COLLATOR_SETTINGS}
+        processor = self.processor(None, None)
+        collator = AutoencoderCollator(input_argument="inputs", processing_class=processor, **settings)
+        rows = first_rows(data, 64)
+        batch = collator(Columns.of_rows(rows, list(range(len(rows)))))
+        # The model takes a sequence one position at a time.
+        return {"input_shape": list(batch["inputs"].shape[2 if "attention_mask" in batch else 1 :]), **given}
+
+    def rows(self, input_data: Any, trainer: Any) -> Any:
+        self._table_columns = None
+        return super().rows(input_data, trainer)
+
+    def is_one_example(self, array: Any, trainer: Any) -> bool:
+        shape = getattr(getattr(trainer.model, "config", None), "input_shape", None)
+        if shape is None or len(shape) != 3:
+            return super().is_one_example(array, trainer)
+        return tuple(array.shape) in (tuple(shape), (*shape[1:], shape[0]), tuple(shape[1:]))
+
+    def predict(self, trainer: Any, rows: Any, **keywords: Any) -> dict[str, Any]:
+        require_known(keywords, [], "`predict` in the task 'autoencoder'")
+        with seeded(trainer.args.seed, trainer.args.device):
+            outputs = trainer.reconstruct(rows)
+        # The same seed, so that a variational model's errors are those of these reconstructions.
+        with seeded(trainer.args.seed, trainer.args.device):
+            errors = trainer.reconstruction_error(rows).tolist()
+        predictions: Any = (
+            [row.float().numpy() for row in outputs] if isinstance(outputs, list) else outputs.float().numpy()
+        )
+        if self._table_columns:
+            predictions = [dict(zip(self._table_columns, row, strict=True)) for row in predictions.tolist()]
+        return {"predictions": predictions, "errors": errors}
+
+
+def _holds_byte_images(kind: pa.DataType) -> bool:
+    axes = 0
+    while hasattr(kind, "value_type"):
+        kind, axes = kind.value_type, axes + 1
+    return axes >= 2 and kind == pa.uint8()
+
+
+def _natural(name: str) -> list[Any]:
+    return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"([0-9]+)", name))]

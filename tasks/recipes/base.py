@@ -1,0 +1,264 @@
+"""The `general` task, and what every other one starts from."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch import nn
+from transformers import AutoModel, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+from ... import trainers
+from ...errors import CheckpointError, ModelError, SettingError
+from ...trainers.batches import forward_parameters
+from ...trainers.safety.weights import load_weights
+from .. import models
+from ..data import as_dataset
+from ..names import require_known
+from ..objects import Builder, is_import_path
+from ..settings import Config, TaskSettings, field_names
+
+Source = Path | str | None
+
+
+class Recipe:
+    """Makes the parts of a task's trainer. `checkpoint`, a folder or hub id, is where the weights come from."""
+
+    trainer_name: ClassVar[str] = "LossTrainer"
+    arguments_name: ClassVar[str] = "LossArguments"
+    auto_class: ClassVar[Any] = None
+    peft_task: ClassVar[str | None] = None
+
+    num_classes: int | None = None
+    arguments: Any
+    _adapted: Any = None
+
+    def __init__(self, config: Config, settings: TaskSettings) -> None:
+        self.config, self.settings, self.builder = config, settings, Builder(config.folder)
+
+    def classes(self) -> tuple[Any, Any]:
+        """The trainer whose keywords the task takes, and the class of its arguments."""
+        return getattr(trainers, self.trainer_name), getattr(trainers, self.arguments_name)
+
+    def parts(self, checkpoint: Source, for_training: bool) -> dict[str, Any]:
+        """The trainer's keywords that the task decides."""
+        model = self.model(checkpoint, for_training)
+        return {"model": model, "processing_class": self.processor(checkpoint, model)}
+
+    def build(self, keywords: dict[str, Any]) -> Any:
+        return self.trainer_class(self.classes()[0])(**keywords)
+
+    def trainer_class(self, default: Any) -> Any:
+        own = self.settings.trainer
+        return default if own is None else self.builder.imported(own) if isinstance(own, str) else own
+
+    def before_training(self, trainer: Any) -> None:
+        """Write what a checkpoint will need beside it."""
+
+    # ---- Data ----
+
+    @cached_property
+    def train_dataset(self) -> Any:
+        return self.dataset(self.settings.train_dataset, may_be_endless=self.arguments.max_steps > 0)
+
+    @cached_property
+    def eval_dataset(self) -> Any:
+        return self.eval_datasets(self.settings.eval_dataset)
+
+    def eval_datasets(self, source: Any) -> Any:
+        if isinstance(source, Mapping):
+            return {name: self.dataset(each) for name, each in source.items()}
+        return self.dataset(source)
+
+    def dataset(self, source: Any, may_be_endless: bool = False) -> Any:
+        if is_import_path(source):
+            source = self.builder.imported(source)
+            source = source() if callable(source) else source
+        return None if source is None else self.prepared(as_dataset(source, self.settings, may_be_endless))
+
+    def prepared(self, dataset: Any) -> Any:
+        return dataset
+
+    def known_data(self) -> Any:
+        """A data set that shows the rows' shape, if there is any."""
+        if self.train_dataset is not None:
+            return self.train_dataset
+        return next(iter(self.eval_dataset.values())) if isinstance(self.eval_dataset, dict) else self.eval_dataset
+
+    # ---- The model ----
+
+    def model(self, checkpoint: Source, for_training: bool) -> nn.Module:
+        spec, is_default = self.settings.model, self.config.model_is_default
+        if checkpoint is None and models.has_file(spec, "adapter_config.json"):
+            checkpoint, is_default = spec, True
+        adapter = Path(str(checkpoint)) if models.has_file(checkpoint, "adapter_config.json") else None
+        if adapter and (is_default or spec is None):
+            spec = models.adapter_base(adapter)
+
+        weights = None if adapter else checkpoint
+        users_own = not isinstance(spec, str | None) or (is_import_path(spec) and not spec.startswith("trainersmith."))
+        if weights and not users_own and (isinstance(weights, str) or models.has_file(weights, "config.json")):
+            model: nn.Module = self.pretrained(weights, must_be_whole=not for_training)
+        else:
+            model = self._unadapted(spec)
+            if weights:
+                self.load_weights(model, weights)
+        return self._with_adapter(model, adapter, for_training)
+
+    def pretrained(self, name: str | Path, fresh: bool = False, must_be_whole: bool = False) -> Any:
+        config = models.load_config(name, self.settings)
+        new_head = self.configure(config) or bool({"num_labels", "id2label"} & self.settings.model_config.keys())
+        saved_as = (config.architectures or [""])[0]
+        cls = self.auto_class or (getattr(transformers, saved_as) if saved_as in dir(transformers) else AutoModel)
+        # Half-precision weights would round small updates away. `bf16: true` gives mixed precision.
+        keywords = {"dtype": torch.float32, **self.settings.model_kwargs, **models.hub_keywords(self.settings)}
+        with models.loading(name):
+            if fresh:
+                own = {key: keywords[key] for key in ("dtype", "attn_implementation") if key in keywords}
+                if hasattr(cls, "from_config"):
+                    model = cls.from_config(config, trust_remote_code=self.settings.trust_remote_code, **own)
+                else:
+                    model = cls._from_config(config, **own)
+            else:
+                model, report = cls.from_pretrained(
+                    name, config=config, ignore_mismatched_sizes=new_head, output_loading_info=True, **keywords
+                )
+                if must_be_whole and report["missing_keys"]:
+                    raise CheckpointError(
+                        f"{name} lacks {sorted(report['missing_keys'])[:4]} of {type(model).__name__}. Was it trained "
+                        f"for the task {self.config.task.name!r}?"
+                    )
+        return model
+
+    def configure(self, config: PreTrainedConfig) -> bool:
+        """Fit a pretrained model's config to the data, and say whether that takes a new head."""
+        return False
+
+    def model_config(self, config_class: Any) -> dict[str, Any]:
+        """The settings of a model that is built from its class."""
+        return self.settings.model_config
+
+    def adapter_defaults(self) -> dict[str, Any]:
+        return {}
+
+    def load_weights(self, model: Any, checkpoint: Path | str) -> None:
+        if isinstance(checkpoint, Path):
+            load_weights(model, checkpoint)
+        elif isinstance(model, PreTrainedModel):
+            with models.loading(checkpoint):
+                keywords = models.hub_keywords(self.settings)
+                model.load_state_dict(
+                    type(model).from_pretrained(checkpoint, config=model.config, **keywords).state_dict()
+                )
+        else:
+            raise CheckpointError(f"There is no folder {checkpoint!r}, and a {type(model).__name__} isn't on the hub.")
+
+    def _unadapted(self, spec: Any) -> Any:
+        if spec is None:
+            raise SettingError(f"The task {self.config.task.name!r} has no model of its own. Set `model`.")
+        if isinstance(spec, str) and not is_import_path(spec):
+            return self.pretrained(spec, fresh=self.settings.reset_model)
+        model = self.builder.imported(spec) if isinstance(spec, str) else spec
+        if isinstance(model, type) and issubclass(model, PreTrainedModel):
+            config_class: Any = model.config_class
+            require_known(self.settings.model_config, field_names(config_class), "`model_config`")
+            model = model(config_class(**self.model_config(config_class)))
+        elif callable(model) and not isinstance(model, nn.Module):
+            model = self.builder.call(model, self.settings.model_config)
+        elif hasattr(self._adapted, "unload"):
+            self._adapted.unload()  # LoRA went into the user's instance when the last trainer was built
+            self._adapted = None
+        if not isinstance(model, nn.Module):
+            raise ModelError(f"`model` is {model!r:.60}, but must be an nn.Module, a name or a folder.")
+        return model
+
+    def _with_adapter(self, model: nn.Module, saved: Path | None, for_training: bool) -> nn.Module:
+        if saved and hasattr(model, "peft_config"):
+            load_weights(model, saved)
+            return model
+        if saved:
+            import peft
+
+            with models.loading(saved):
+                self._adapted = peft.PeftModel.from_pretrained(model, saved)
+            # peft refuses `is_trainable` for a saved prompt, which trains as well as any adapter.
+            if self._adapted.active_peft_config.is_prompt_learning:
+                self._adapted.prompt_encoder.requires_grad_(True)
+            else:
+                self._adapted.set_requires_grad("default")
+        elif self.settings.pet_method and for_training:
+            self._adapted = models.with_adapter(model, self.settings, self.peft_task, self.adapter_defaults())
+        else:
+            return model
+        adapted: nn.Module = self._adapted
+        return adapted
+
+    # ---- Its processor ----
+
+    def processor(self, checkpoint: Source, model: Any) -> Any:
+        settings = self.settings
+        if settings.audio_processor is not None:
+            return self.loaded(transformers.AutoFeatureExtractor, settings.audio_processor)
+        if settings.image_processor is not None:
+            return self.image_processor(settings.image_processor)
+        return self.loaded(AutoTokenizer, settings.tokenizer)
+
+    def image_processor(self, source: Any) -> Any:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return self.loaded(AutoImageProcessor, source, backend="pil")
+
+    def tokenizer(self, checkpoint: Source, model: nn.Module) -> Any:
+        return self.loaded(
+            AutoTokenizer, self.processor_source("tokenizer", "tokenizer_config.json", checkpoint, model)
+        )
+
+    def processor_source(self, setting: str, file: str, checkpoint: Source, model: nn.Module) -> Any:
+        """What `setting` names, or else the first place that the model came from and that has `file`."""
+        if (given := getattr(self.settings, setting)) is not None:
+            return given
+        spec = None if self.config.model_is_default else self.settings.model
+        for source in checkpoint, spec, getattr(getattr(model, "config", None), "name_or_path", None):
+            on_hub = isinstance(source, str) and source and not os.path.isdir(source) and not is_import_path(source)
+            if on_hub or models.has_file(source, file):
+                return source
+        raise SettingError(f"No {setting} was saved with this {type(model).__name__}. Set `{setting}`.")
+
+    def loaded(self, auto_class: Any, source: Any, **keywords: Any) -> Any:
+        if not isinstance(source, str | os.PathLike):
+            return source
+        if is_import_path(source):
+            made = self.builder.imported(str(source))
+            return made() if isinstance(made, type) or hasattr(made, "__code__") else made
+        name = self.config.task.models.get(str(source), {}).get("model", source)
+        with models.loading(name):
+            return auto_class.from_pretrained(name, **models.hub_keywords(self.settings), **keywords)
+
+    # ---- Prediction ----
+
+    def rows(self, input_data: Any, trainer: Any) -> Any:
+        """`input_data` as a data set."""
+        if isinstance(input_data, list | tuple) and all(isinstance(each, int | float) for each in input_data):
+            input_data = np.array(input_data)
+        if isinstance(input_data, np.ndarray | torch.Tensor):
+            return list(input_data[None] if self.is_one_example(input_data, trainer) else input_data)
+        if isinstance(input_data, Image.Image):
+            return [input_data]
+        return list(input_data) if isinstance(input_data, list | tuple) else self.dataset(input_data)
+
+    def is_one_example(self, array: Any, trainer: Any) -> bool:
+        return bool(array.ndim <= 1)
+
+    def predict(self, trainer: Any, rows: Any, **keywords: Any) -> dict[str, Any]:
+        if getattr(rows, "column_names", None) == ["features"]:  # from a `.npy` file
+            rows = rows.rename_column("features", next(iter(forward_parameters(trainer.model))))
+        return {"predictions": self.outputs(trainer, rows, keywords)}
+
+    def outputs(self, trainer: Any, rows: Any, keywords: Mapping[str, Any]) -> Any:
+        require_known(keywords, ["ignore_keys"], f"`predict` in the task {self.config.task.name!r}")
+        return trainer.predict(rows, **keywords).predictions

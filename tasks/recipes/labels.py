@@ -1,0 +1,124 @@
+"""A classifier's classes, from the labels as people write them."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from ...errors import CheckpointError, DataError
+from ..data import first_rows, missing_column
+from ..names import suggestion
+
+logger = logging.getLogger(__name__)
+
+LABELS_NAME = "task_labels.json"
+FORMAT_VERSION = 1
+REGRESSION = ["value"]
+
+_ROWS_OF_A_STREAM = 10_000
+
+
+def label_of(row: Any) -> Any:
+    label = (
+        row.get("label", row.get("labels")) if isinstance(row, Mapping) else row[1] if isinstance(row, tuple) else None
+    )
+    label = label.tolist() if hasattr(label, "tolist") else label
+    return (label.strip() or None) if isinstance(label, str) else label
+
+
+def with_named_labels(dataset: Any) -> Any:
+    """Class ids as their names, because two folders needn't hold the same classes."""
+    column = _label_column(dataset)
+    feature = dataset.features[column] if column else None
+    if not isinstance(feature, datasets.ClassLabel) or dataset.format["type"] == "custom":
+        return dataset
+    names = [None if i is None or i < 0 else feature.names[i] for i in dataset.with_format(None)[column][:]]
+    return dataset.remove_columns(column).add_column("label", names)
+
+
+def labels_in(dataset: Any) -> list[Any]:
+    """Every row's label, or those at the start of a stream."""
+    if column := _label_column(dataset):
+        labels = [label_of({"label": label}) for label in dataset.with_format(None)[column][:]]
+    else:
+        rows = first_rows(dataset, len(dataset) if hasattr(dataset, "__len__") else _ROWS_OF_A_STREAM)
+        labels = [label_of(row) for row in rows]
+    if labels and all(label is None for label in labels):
+        first = first_rows(dataset, 1)[0]
+        raise missing_column("label", first if isinstance(first, Mapping) else [])
+    if None in labels:
+        raise DataError(
+            f"{labels.count(None)} rows have no label, first row {labels.index(None)}. Label or remove them."
+        )
+    if not all(isinstance(label, str | int | float) for label in labels):
+        raise DataError(
+            "A row's label is a list, but the task takes one class or number a row. Use the task `general`."
+        )
+    return labels
+
+
+def class_names(labels: Sequence[Any]) -> list[str]:
+    """The distinct labels in order. Fractions mean regression."""
+    distinct = set(labels)
+    if any(isinstance(label, float) and not label.is_integer() for label in distinct):
+        return REGRESSION
+    are_numbers = not any(isinstance(label, str) for label in distinct)
+    names = [_name(label) for label in sorted(distinct, key=None if are_numbers else str)]
+    if len(names) < 2:
+        raise DataError(f"The labels are {names}, but a classifier needs two classes or more.")
+    spellings = Counter(name.casefold().rstrip(".") for name in names)
+    if alike := [name for name in names if spellings[name.casefold().rstrip(".")] > 1]:
+        logger.warning("The labels %s count as different classes. If they are one, spell them alike.", alike[:6])
+    return names
+
+
+class LabelIds:
+    """Turns a label into what the model's loss takes. A whole number that isn't a class's name is its id."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.ids = {name: position for position, name in enumerate(names)}
+
+    def __call__(self, label: Any) -> int | float:
+        if len(self.ids) == 1 and not isinstance(label, str):
+            return float(label)
+        if not self.knows(label):
+            raise DataError(f"The label {label!r} isn't one of the model's classes. {suggestion(label, self.ids)}")
+        return self.ids[_name(label)] if _name(label) in self.ids else int(label)
+
+    def knows(self, label: Any) -> bool:
+        if _name(label) in self.ids:
+            return True
+        if isinstance(label, str) or any(name.lstrip("-").isdigit() for name in self.ids):
+            return False
+        return len(self.ids) == 1 or label in range(len(self.ids))
+
+
+def save_names(names: Sequence[str], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / LABELS_NAME).write_text(json.dumps({"format_version": FORMAT_VERSION, "names": list(names)}) + "\n")
+
+
+def saved_names(checkpoint: Path) -> list[str] | None:
+    """The classes of a model with no config.json of its own: an adapter, or a plain module."""
+    for file in (checkpoint / LABELS_NAME, checkpoint.parent / LABELS_NAME)[
+        : 1 + checkpoint.name.startswith("checkpoint-")
+    ]:
+        if file.is_file():
+            saved = json.loads(file.read_bytes())
+            if saved["format_version"] > FORMAT_VERSION:
+                raise CheckpointError(f"{file} was written by a newer trainersmith. Upgrade it.")
+            return list(saved["names"])
+    return None
+
+
+def _name(label: Any) -> str:
+    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+
+def _label_column(dataset: Any) -> str | None:
+    columns = dataset.column_names if isinstance(dataset, datasets.Dataset) else []
+    return next((name for name in ("label", "labels") if name in columns), None)

@@ -1,0 +1,70 @@
+"""Checkpoints that DeepSpeed or FSDP split over processes, joined by the engine's own converter."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from transformers.utils import SAFE_WEIGHTS_NAME
+
+from ..errors import CheckpointError
+from ..trainers.safety.weights import unshared, weight_files
+
+
+def is_sharded(folder: Path) -> bool:
+    return _is_zero(folder) or _fsdp_shards(folder) is not None
+
+
+def needs_joining(folder: Path) -> bool:
+    """Whether the shards are the only weights. An engine often saves whole ones beside them."""
+    return is_sharded(folder) and not weight_files(folder) and not any(folder.glob("adapter_model.*"))
+
+
+def process_count(folder: Path) -> int:
+    """How many processes wrote the checkpoint. Each leaves its random state."""
+    return len(list(folder.glob("rng_state*.pth")))
+
+
+@contextmanager
+def joined(folder: Path) -> Iterator[Path]:
+    """A temporary folder with the checkpoint's config and tokenizer, and its weights whole."""
+    with TemporaryDirectory() as name:
+        target = Path(name)
+        for file in folder.iterdir():
+            if file.is_file() and file.suffix in (".json", ".txt", ".model", ".jinja"):
+                shutil.copy(file, target)
+        weights = _from_fsdp(shards, target) if (shards := _fsdp_shards(folder)) else _from_zero(folder)
+        save_file(unshared(weights), target / SAFE_WEIGHTS_NAME, metadata={"format": "pt"})
+        del weights
+        yield target
+
+
+def _is_zero(folder: Path) -> bool:
+    return any(folder.glob("global_step*/*optim_states.pt"))
+
+
+def _fsdp_shards(folder: Path) -> Path | None:
+    return next((place for place in (folder / "pytorch_model_fsdp_0", folder) if (place / ".metadata").is_file()), None)
+
+
+def _from_zero(folder: Path) -> dict[str, Tensor]:
+    try:
+        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+    except ImportError:
+        raise CheckpointError(f"{folder} was sharded by DeepSpeed. Install deepspeed to join its weights.") from None
+    weights: dict[str, Tensor] = get_fp32_state_dict_from_zero_checkpoint(str(folder))
+    return weights
+
+
+def _from_fsdp(shards: Path, scratch: Path) -> dict[str, Tensor]:
+    file = scratch / "joined.pt"
+    dcp_to_torch_save(shards, file)
+    saved = torch.load(file, map_location="cpu", weights_only=True)
+    file.unlink()
+    weights: dict[str, Tensor] = saved["model"] if isinstance(saved.get("model"), dict) else saved
+    return weights
