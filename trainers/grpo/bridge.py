@@ -28,7 +28,7 @@ from ..safety.mixin import SafeTrainer
 from .cycle import PLACE, MicroBatch, load_cycle, padded_log_probs, save_cycle, with_groups_together
 from .policy import checkpointing_switches, expected_attributes, transformers_models
 from .reference import FrozenPolicy
-from .rows import ROW_NUMBER, NumberedRows, Prompts
+from .rows import ROW_NUMBER, NumberedRows, PromptOrder, Prompts
 from .scores import Scores, Sequences
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,8 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
     _generated: MicroBatch | None = None
     _until_step_ends: ExitStack | None = None
     _window_start = 0
-    _train_sampler: Any = None
+    _order: PromptOrder | None = None
+    _newest_order: PromptOrder | None = None
     _warned_of_gap = False
 
     def _sample(self, prompt_ids: list[list[int]], prompts: Prompts | None) -> Completions:
@@ -98,8 +99,10 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
                 f"{self.args.generation_batch_size} over num_generations {self.num_generations}. Add prompts, lower "
                 "the batch size or the accumulation, or raise num_generations."
             )
-        self._train_sampler = super()._get_train_sampler(dataset)
-        return self._train_sampler
+        sampler = super()._get_train_sampler(dataset)
+        if self.shuffle_dataset:
+            self._newest_order = PromptOrder(sampler)
+        return sampler
 
     def _get_eval_sampler(self, eval_dataset: Any) -> Any:
         rows = self.args.per_device_eval_batch_size * self.accelerator.num_processes
@@ -138,7 +141,7 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
         return inputs
 
     def _may_regroup(self, generated: MicroBatch) -> bool:
-        """Whether the loss is the same for any split of an optimizer step's rows, as `bnpo` and these options aren't."""
+        """Whether the loss is the same however an optimizer step's rows are split."""
         by_micro_batch = self._entropy_bonus_enabled or self.aux_loss_enabled or self.top_entropy_quantile < 1
         return not (by_micro_batch or self.loss_type == "bnpo" or "num_images" in generated)
 
@@ -275,24 +278,30 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
             return
         gap = total / count
         self._metrics["train" if self.model.training else "eval"]["logprob_gap"].append(gap)
-        if gap > 0.01 and not self._warned_of_gap:
-            if gap > 0.1 or (is_full_precision(self.model, self.args.device) and not self.use_vllm):
-                self._warned_of_gap = True
-                logger.warning(
-                    f"logprob_gap is {gap:.3g} nats a token: completions are sampled from another distribution than "
-                    "the policy's forward gives, so the gradient is biased. If the policy has a generate of its own, "
-                    "make it run the same forward, or remove it."
-                )
+        if self._warned_of_gap or gap <= 0.01:
+            return
+        # Half precision alone gives a few hundredths.
+        if gap > 0.1 or (is_full_precision(self.model, self.args.device) and not self.use_vllm):
+            self._warned_of_gap = True
+            logger.warning(
+                f"logprob_gap is {gap:.3g} nats a token: completions are sampled from another distribution than the "
+                "policy's forward gives, so the gradient is biased. If the policy has a generate of its own, make it "
+                "run the same forward, or remove it."
+            )
 
     # Checkpoints
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         epoch, batches = super()._init_training_state(*args, **kwargs)
-        # TRL's sampler draws each epoch's order from one generator, which a resume would start afresh.
-        for _ in range(epoch if self._train_sampler is not None else 0):
-            next(iter(self._train_sampler))
         self._step, self._buffered_inputs, self._cycle_prompts = batches, None, None
+        # A callback may ask for another loader later.
+        self._order = self._newest_order
         return epoch, batches
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._order is not None:
+            self._order.go_to(kwargs["epoch"])
+        super()._run_epoch(*args, **kwargs)
 
     def _batch_layout(self) -> list[int]:
         sizes = (self.args.per_device_train_batch_size, self.args.steps_per_generation, self.num_iterations)

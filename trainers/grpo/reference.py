@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainerCallback
 
 from ...errors import CheckpointError, ModelError
+from ..language.dropout import evaluating
 
 
 class FrozenPolicy(nn.Module):
@@ -29,7 +30,7 @@ class FrozenPolicy(nn.Module):
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad(), self.swapped_in() as policy:
+        with torch.no_grad(), self.swapped_in() as policy, evaluating(policy):
             return policy(*args, **kwargs)
 
     @contextmanager

@@ -29,6 +29,20 @@ class NumberedRows(torch.utils.data.Dataset[dict[str, Any]]):
         return [rows[number] for number in numbers]
 
 
+class PromptOrder:
+    """TRL's sampler draws every epoch's order from one generator, which a resume would start afresh."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler, self._epoch, self._state = sampler, 0, sampler.generator.get_state()
+
+    def go_to(self, epoch: int) -> None:
+        """Make the sampler's next order that of `epoch` in an uninterrupted run."""
+        self._sampler.generator.set_state(self._state)
+        for _ in range(self._epoch, epoch):
+            next(iter(self._sampler))
+        self._epoch, self._state = epoch, self._sampler.generator.get_state()
+
+
 def as_row(row: Any, number: int) -> Mapping[str, Any]:
     """A row as a mapping. Bare text or a bare chat is its prompt."""
     if isinstance(row, Mapping):

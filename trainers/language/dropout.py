@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -29,9 +30,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
     """Make `model` the function that it is in eval mode, and keep its activation checkpointing."""
+    # Without gradients a layer doesn't checkpoint, so train mode would reach its dropout.
+    has_gradients = torch.is_grad_enabled()
     with evaluating(model), ExitStack() as stack:
         for module in model.modules():
-            if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
+            if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing and has_gradients:
                 checkpoint = partial(checkpoint_in_eval, module._gradient_checkpointing_func, module)
                 stack.enter_context(lent(module, training=True, _gradient_checkpointing_func=checkpoint))
             elif isinstance(module, PreTrainedModel) and getattr(module, "gradient_checkpointing", False):

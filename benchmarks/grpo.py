@@ -1,0 +1,111 @@
+"""CustomGRPOTrainer beside TRL's GRPOTrainer: SmolLM2-135M-Instruct in fp32, 8 generations, batch 8, 2 steps."""
+
+import argparse
+import inspect
+import json
+import tempfile
+import textwrap
+from dataclasses import dataclass, replace
+
+from harness import Measurement, isolated, parser, report, timed
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    prompt_tokens: int
+    completion_tokens: int
+    uneven: bool = False
+    checkpointing: bool = False
+    continuous_batching: bool = False
+    steps: int = 2
+
+
+CASES = {
+    "long-prompt": Case("256 + 32 tokens", 256, 32),
+    "long-completion": Case("32 + 96 tokens", 32, 96),
+    "uneven": Case("32 + up to 96 tokens, of uneven length", 32, 96, uneven=True),
+    "checkpointing": Case("256 + 32 tokens, with activation checkpointing", 256, 32, checkpointing=True),
+    "continuous-batching": Case("256 + 32 tokens, TRL with continuous batching", 256, 32, continuous_batching=True),
+}
+
+
+def prompts(tokenizer, case: Case) -> list[str]:
+    """One passage of the standard library's documentation for each step, cut to the prompt's length."""
+    modules = [argparse, json, textwrap, inspect]
+    ids = tokenizer(" ".join(" ".join(str(module.__doc__).split()) for module in modules))["input_ids"]
+    return [tokenizer.decode(ids[step * 256 :][: case.prompt_tokens]) for step in range(case.steps)]
+
+
+def variety(completion_ids, **_):
+    return [len(set(ids)) / len(ids) for ids in completion_ids]
+
+
+def train(ours: bool, case: Case, device: str) -> Measurement:
+    import torch
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from trainersmith import CustomGRPOTrainer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if case.uneven:
+        # A completion ends with its first sentence.
+        model.generation_config.eos_token_id = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(".")]
+    with tempfile.TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            folder,
+            per_device_train_batch_size=8,
+            num_generations=8,
+            max_steps=case.steps,
+            max_completion_length=case.completion_tokens,
+            generation_kwargs=None if case.uneven else {"min_new_tokens": case.completion_tokens},
+            activation_checkpointing=case.checkpointing,
+            use_transformers_continuous_batching=case.continuous_batching and not ours,
+            bf16=False,
+            use_cpu=device == "cpu",
+            save_strategy="no",
+            logging_steps=case.steps,
+            disable_tqdm=True,
+        )
+        dataset = Dataset.from_dict({"prompt": prompts(tokenizer, case)})
+        trainer = (CustomGRPOTrainer if ours else GRPOTrainer)(model, variety, config, dataset, None, tokenizer)
+        trainer.remove_callback(PrinterCallback)
+        measurement = timed(trainer.train, device)
+    logs = trainer.state.log_history[0]
+    lengths = (logs[f"completions/{kind}_length"] for kind in ("min", "mean", "max"))
+    return replace(measurement, result="{:.0f} / {:.1f} / {:.0f}".format(*lengths) + f", reward {logs['reward']:.4f}")
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
+    arguments.add_argument("--smoke", action="store_true", help="an eighth of the tokens, to see that it runs")
+    options = arguments.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        arguments.error(f"unknown case {unknown.pop()}")
+
+    for name in options.cases or CASES:
+        case = CASES[name]
+        if options.smoke:
+            case = replace(case, prompt_tokens=case.prompt_tokens // 8, completion_tokens=case.completion_tokens // 8)
+        measurements = {"CustomGRPOTrainer": isolated(train, True, case, options.device)}
+        try:
+            measurements["GRPOTrainer"] = isolated(train, False, case, options.device)
+        except Exception as error:
+            if not case.continuous_batching:
+                raise
+            print(f"\n{case.title}: it doesn't run on {options.device}. {type(error).__name__}: {error}")
+            continue
+        report(case.title, measurements)
+        print()
+        for trainer, measurement in measurements.items():
+            print(f"{trainer}: shortest / mean / longest completion {measurement.result}")
+
+
+if __name__ == "__main__":
+    main()
