@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.trainer_utils import unwrap_peft_model
-from transformers.utils import TransformersKwargs
+from transformers.utils.generic import TransformersKwargs
 
 from ..collators.columns import collate_column, columns_of
 from ..errors import DataError

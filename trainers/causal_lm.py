@@ -93,17 +93,21 @@ class CausalLMTrainer(LanguageTrainer):
         ids = batch["input_ids"].cpu()
         real = batch["attention_mask"].bool().cpu() if "attention_mask" in batch else torch.ones_like(ids).bool()
         labels = batch["labels"].cpu() if "labels" in batch else torch.full_like(ids, IGNORE_INDEX)
-        pairs = []
+        prompts, pairs = batch.get("prompt", [None] * len(ids)), []
         for row in range(len(ids)):
             tokens, targets = ids[row, real[row]].tolist(), labels[row, real[row]].tolist()
             supervised = [place for place, label in enumerate(targets) if label != IGNORE_INDEX]
             start = stop = supervised[-1] + 1 if supervised else len(tokens)
             while start > 1 and targets[start - 1] != IGNORE_INDEX:
                 start -= 1
-            if start == 1 < stop and "prompt" not in batch:  # plain text: continue its first half
-                start = stop // 2
+            if start == 1 < stop and prompts[row] is None:
+                start = self._opening_length(stop)
             pairs.append((tokens[:start], targets[start:stop]))
         return pairs
+
+    def _opening_length(self, length: int) -> int:
+        """How much of a plain text serves as its prompt."""
+        return length // 2
 
 
 def _prompt_row(prompt: Any) -> dict[str, Any]:

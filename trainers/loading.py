@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import IterableDataset
 from transformers import DataCollatorWithPadding
 
@@ -19,6 +20,7 @@ from .safety.mixin import SafeTrainer
 class WindowTrainer(SafeTrainer):
     """A trainer that knows all the real rows of an optimizer step before it runs the first."""
 
+    model: nn.Module
     _window: Window | None = None
     _fillers: tuple[Batch, ...] = ()
 

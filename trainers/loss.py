@@ -14,7 +14,7 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction
 from ..collators.tensor import TensorCollator
 from ..errors import SettingError
 from ..losses.base import Batch, LossFunction, named_terms
-from ..losses.term import Per, Terms
+from ..losses.term import Per, Term, Terms
 from ..metrics.adapters import MetricSet
 from ..metrics.tally import Sums
 from .arguments import LossArguments, with_defaults
@@ -146,6 +146,10 @@ class LossTrainer(WindowTrainer):
             loss = loss.mean()
         return mean_as_term(loss, self._own_loss_per(batch), batch) if loss.ndim == 0 else loss
 
+    def _all_terms(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Term]:
+        """The terms of `loss_terms`, and any that the trainer itself adds."""
+        return named_terms(self.loss_terms(outputs, batch), outputs, SOLE_TERM)
+
     def _predictions(self, outputs: Any, batch: Batch, ignore_keys: list[str]) -> tuple[Any, Any]:
         """What `predict` and `compute_metrics` receive: predictions and labels, with a row for each example."""
         names = self.label_names or ["labels"]
@@ -193,7 +197,7 @@ class LossTrainer(WindowTrainer):
     def _objective(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Any]:
         batch = dict(batch) if self._step or self._evaluation else dict(self._complete_batch(batch))
         outputs = self.run_model(model, batch)
-        terms = named_terms(self.loss_terms(outputs, batch), outputs, SOLE_TERM)
+        terms = self._all_terms(model, outputs, batch)
         window, counts = self._step or (Window([batch], lambda count: count), True)
         shares = window.shares(terms, batch, counts)
         weights = {name: term.weight_at(self.state) for name, term in terms.items()}

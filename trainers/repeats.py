@@ -103,4 +103,4 @@ def without_repeats(trainer: Trainer, batch: Batch, batch_size: int) -> tuple[Ba
 
 def _is_rebalanced(trainer: Trainer) -> bool:
     """That sampler shares out the rows itself, and accelerate adds none."""
-    return bool(trainer.model.training and trainer.args.train_sampling_strategy == "batch_rebalance")
+    return bool(getattr(trainer.model, "training", False) and trainer.args.train_sampling_strategy == "batch_rebalance")

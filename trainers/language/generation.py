@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,12 @@ def generation_config(
 
 
 def generate_within_context(
-    model: nn.Module, inputs: Mapping[str, Tensor], config: GenerationConfig, continues: bool, **options: Any
+    model: nn.Module,
+    inputs: Mapping[str, Tensor],
+    config: GenerationConfig,
+    continues: bool,
+    groups: Sequence[int] | None = None,
+    **options: Any,
 ) -> list[list[int]]:
     """New tokens for each row, as many as it could have had alone. `continues` is false for an encoder-decoder."""
     mask = inputs["attention_mask"]
@@ -66,7 +71,8 @@ def generate_within_context(
         shortened = copy.deepcopy(config)
         shortened.max_new_tokens, shortened.max_length = room, None
         some = {name: values[rows] for name, values in inputs.items()}
-        generated.update(zip(rows, generate_tokens(model, some, shortened, **options).ids, strict=True))
+        shared = None if groups is None else [groups[row] for row in rows]
+        generated.update(zip(rows, generate_tokens(model, some, shortened, groups=shared, **options).ids, strict=True))
     return [generated[row] for row in range(len(mask))]
 
 

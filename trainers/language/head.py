@@ -44,7 +44,7 @@ class LinearHead:
     def statistics(self, hidden: Tensor, labels: Tensor, extras: Collection[str]) -> dict[str, Tensor]:
         """`log_probs` and `logsumexp` for each position, and of `entropy` and `is_top` those named in `extras`."""
         keep = torch.is_grad_enabled()
-        values = _Statistics.apply(hidden, self.weight, self.bias, labels, self, extras, keep)
+        values = _Statistics.apply(hidden, self.weight, self.bias, labels, self, extras, keep)  # type: ignore[no-untyped-call]
         named = zip(("log_probs", "logsumexp", "entropy", "is_top"), values, strict=True)
         return {name: value for name, value in named if value is not None}
 

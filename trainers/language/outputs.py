@@ -177,4 +177,4 @@ class TokenOutputs:
 
     def _spread(self, values: Tensor) -> Tensor:
         spread = values.new_zeros(self.token_shape.numel(), *values.shape[1:]).index_copy(0, self._scored, values)
-        return spread.unflatten(0, self.token_shape)
+        return spread.view(*self.token_shape, *values.shape[1:])

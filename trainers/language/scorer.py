@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -46,6 +46,7 @@ class Scorer:
         labels: Tensor,
         temperature: float = 1.0,
         groups: Sequence[int] | Tensor | None = None,
+        rescore: Callable[[nn.Module], TokenOutputs] | None = None,
     ) -> TokenOutputs:
         """
         Args:
@@ -55,6 +56,7 @@ class Scorer:
             labels: `(B, L)`, for the last `L` columns of the input. -100 isn't scored.
             temperature: What the logits are divided by.
             groups: A number for each row. Rows with the same one have the same columns before the labels.
+            rescore: Scores the same batch under another model. By default, that model gets the same `inputs`.
         """
         causal = "decoder_input_ids" not in inputs
         # The one transfer to the host that laying out the rows needs.
@@ -86,7 +88,7 @@ class Scorer:
             sources.to(device),
             temperature,
             self._usual_extras[torch.is_grad_enabled()],
-            lambda other: self(other, {k: v for k, v in inputs.items() if k != "labels"}, labels, temperature, groups),
+            rescore or (lambda other: self(other, inputs, labels, temperature, groups)),
         )
 
     def _shortcuts_for(self, model: nn.Module, inputs: Mapping[str, Any]) -> Shortcuts | None:

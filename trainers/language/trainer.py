@@ -40,9 +40,7 @@ class LanguageTrainer(LossTrainer):
 
     def run_model(self, model: nn.Module, batch: Batch) -> Any:
         """Score `batch["labels"]`. The result has `log_probs`, `entropy`, `logsumexp`, `map_logits` and `logits`."""
-        module, inputs = self._scoring_inputs(model, batch)
-        with self.accelerator.autocast():
-            return self._scorer(module, inputs, batch["labels"])
+        return self._score(model, batch)
 
     def generate(self, prompts: Sequence[Any], **generation_kwargs: Any) -> list[str]:
         """The new text for each prompt, in batches of the evaluation batch size.
@@ -72,7 +70,7 @@ class LanguageTrainer(LossTrainer):
 
     def _collate_prompts(self, prompts: list[Any]) -> Batch:
         """What `generate` was given, as a batch."""
-        batch: Batch = self.data_collator([p if isinstance(p, Mapping) else {"prompt": p} for p in prompts])
+        batch: Batch = self.data_collator([dict(p) if isinstance(p, Mapping) else {"prompt": p} for p in prompts])
         return batch
 
     def _references(self, batch: Batch) -> list[list[int]]:
@@ -120,6 +118,11 @@ class LanguageTrainer(LossTrainer):
         if not self._language.fast_path:
             return Scorer("fast_path is off")
         return Scorer("the parameters are sharded over the processes" if shards_parameters(self) else None)
+
+    def _score(self, model: nn.Module, batch: Batch) -> TokenOutputs:
+        with self.accelerator.autocast():
+            module, inputs = self._scoring_inputs(model, batch)
+            return self._scorer(module, inputs, batch["labels"], rescore=lambda other: self._score(other, batch))
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
         terms = NLL(self.args.label_smoothing_factor)(outputs, batch)
