@@ -2,17 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import DataError, SettingError
 from ..losses.term import IGNORE_INDEX
-from .columns import collate_column, columns_of
+from .columns import collate_column, columns_of, pad
 
 MARKER = "<embeds>"
 _PROMPT_COLUMNS = ("prompt", "prompt_embeds", "completion")
@@ -42,10 +41,13 @@ class EmbedsCollator:
     Args:
         tokenizer: The language model's tokenizer.
         width: The width that the vectors must have. By default, that of most rows in the batch.
+        max_length: Longer completions lose their end. If any did, the column `truncated` says which.
     """
 
     tokenizer: Any
     width: int | None = None
+    _: KW_ONLY
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         self.tokenizer = getattr(self.tokenizer, "tokenizer", self.tokenizer)
@@ -62,8 +64,12 @@ class EmbedsCollator:
         batch: dict[str, Any] = {name: collate_column(name, values) for name, values in columns_of(others).items()}
         batch |= self._vectors(rows) | self._prompts(rows)
         if any(row.get("completion") is not None for row in rows):
-            labels = [torch.tensor(self._completion(row, index), dtype=torch.long) for index, row in enumerate(rows)]
-            batch["labels"] = pad_sequence(labels, batch_first=True, padding_value=IGNORE_INDEX)
+            completions = [self._completion(row, index) for index, row in enumerate(rows)]
+            batch["labels"] = pad([torch.tensor(ids, dtype=torch.long) for ids in completions], IGNORE_INDEX)
+            if self.max_length is not None and batch["labels"].shape[1] > self.max_length:
+                batch["truncated"] = torch.tensor([len(ids) > self.max_length for ids in completions])
+                for name in {"labels", "token_weights"} & batch.keys():
+                    batch[name] = batch[name][:, : self.max_length]
         return batch
 
     def _vectors(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
@@ -91,8 +97,8 @@ class EmbedsCollator:
         halves = [self._around_vectors(row, index) for index, row in enumerate(rows)]
         ids = [torch.tensor(before + after, dtype=torch.long) for before, after in halves]
         return {
-            "prompt_ids": pad_sequence(ids, batch_first=True, padding_side="left"),
-            "prompt_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side="left"),
+            "prompt_ids": pad(ids, side="left"),
+            "prompt_mask": pad([torch.ones_like(row) for row in ids], side="left"),
             "prompt_embeds_position": torch.tensor([len(before) for before, _ in halves]),
         }
 

@@ -17,8 +17,10 @@ from ..models.prompt_encoding import input_size, needs_vectors
 from ..models.prompted_lm import PromptedLM, left_padded
 from .arguments import SafetySettings, with_defaults
 from .engine import is_engine_hook, shards_parameters, unwrap
+from .language.rows import context_length
 from .randomness import seeded
 from .safety.mixin import SafeTrainer
+from .safety.staging import final_path, is_staged
 
 _ROWS_CHECKED_BEFORE_TRAINING = 1000
 _ROWS_AT_ONCE = 16
@@ -57,8 +59,6 @@ def language_model(model: nn.Module) -> nn.Module:
 class PromptedTrainer(SafeTrainer):
     """Base of the trainers whose model is a `PromptedLM`. List it before the other base."""
 
-    _run_folder: Path | None = None
-
     def embed_prompt(self, model: PromptedLM, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """The prompts of a batch as `(inputs_embeds, attention_mask)`, shaped `(B, T, hidden)` and `(B, T)`.
 
@@ -85,7 +85,7 @@ class PromptedTrainer(SafeTrainer):
                 f"embed_prompt returned embeddings of shape {tuple(embeds.shape)}, but the language model takes "
                 f"(batch, tokens, {getattr(table, 'embedding_dim', 'hidden')}). Project them to that width."
             )
-        _check_lengths(mask.bool().sum(dim=1), room, _context(model.lm))
+        _check_lengths(mask.bool().sum(dim=1), room, context_length(model.lm))
         return left_padded(embeds.to(next(table.parameters()).dtype), mask.to(embeds.device))
 
     def _embeds_collator(self) -> EmbedsCollator:
@@ -163,18 +163,12 @@ class PromptedTrainer(SafeTrainer):
                 return RowError(error.problem, numbers[error.row or 0])
         return None
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        self._run_folder = Path(self._get_output_dir(trial))
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self._run_folder = None
-
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         # DeepSpeed passes an empty dict when it can't gather the weights, and saves them in its own format.
         if self.args.should_save and state_dict != {}:
             folder = Path(output_dir or str(self.args.output_dir))
-            state_dict = prompted_files.save_all_but_trained(unwrap(self.model), folder, state_dict, self._run_folder)
+            run_folder = final_path(folder).parent if is_staged(folder) else None
+            state_dict = prompted_files.save_all_but_trained(unwrap(self.model), folder, state_dict, run_folder)
         super()._save(output_dir, state_dict)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
@@ -198,14 +192,6 @@ def _chunks(dataset: Any, limit: int | None = None) -> Iterator[tuple[list[int],
     for start in range(0, count, _ROWS_AT_ONCE):
         numbers = sorted({0, *range(start, min(start + _ROWS_AT_ONCE, count))})
         yield numbers, [dataset[number] for number in numbers]
-
-
-def _context(lm: Any) -> int | None:
-    config = getattr(lm, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    context: int | None = getattr(config, "max_position_embeddings", None)
-    virtual = getattr(getattr(lm, "active_peft_config", None), "num_virtual_tokens", None) or 0
-    return context - virtual if context and context > 0 else None
 
 
 def _check_lengths(lengths: Tensor, room: Tensor | int, context: int | None) -> None:
