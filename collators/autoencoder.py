@@ -43,7 +43,8 @@ class AutoencoderCollator:
         input_argument: The input's name in the batch. By default its column's name, or for rows without names,
             `pixel_values` for images and `inputs` otherwise.
         input_type: `"image"`, `"features"` (any fixed shape, left as it is) or `"sequence"`. By default PIL images,
-            files, bytes with 2 axes and anything with 3 are images, and other values with 2 axes are sequences.
+            files and arrays with 3 axes are images. So are those with 2, if they hold bytes, or their column is called
+            `image`, or `image_size` or `num_channels` is set. Otherwise they are sequences.
         image_size: Resize every image to this side, or `(height, width)`.
         num_channels: Convert every image to grey (1) or colour (3).
         processing_class: An image processor or an audio feature extractor, which then prepares the values.
@@ -112,10 +113,9 @@ class AutoencoderCollator:
         is_bytes = str(getattr(value, "dtype", "")).endswith(("uint8", "uint16"))
         if is_stored_image(value) or is_image_path(value) or (axes == 3 and not has_mask):
             return "image"
-        if axes == 2 and not has_mask and (is_bytes or column in ("image", "img") or self._size):
+        if axes == 2 and not has_mask and (is_bytes or column in ("image", "img") or self._size or self.num_channels):
             return "image"
-        is_audio = isinstance(self.processing_class, SequenceFeatureExtractor)
-        is_masked = has_mask or (axes == 1 and (self._model_takes_mask or is_audio))
+        is_masked = has_mask or (axes == 1 and (self._model_takes_mask or self._has_audio_extractor))
         return "sequence" if axes == 2 or is_masked else "features"
 
     @property
@@ -124,6 +124,10 @@ class AutoencoderCollator:
             return None
         size = (self.image_size,) if isinstance(self.image_size, int) else tuple(self.image_size)
         return size * 2 if len(size) == 1 else size
+
+    @property
+    def _has_audio_extractor(self) -> bool:
+        return isinstance(self.processing_class, SequenceFeatureExtractor)
 
     @property
     def _image_processor(self) -> Any:
@@ -169,7 +173,7 @@ class AutoencoderCollator:
     def _sequences(self, columns: Columns, column: str) -> tuple[Tensor, Tensor]:
         sequences = self._arrays(columns, column)
         extractor = self.processing_class
-        if isinstance(extractor, SequenceFeatureExtractor) and column not in extractor.model_input_names:
+        if self._has_audio_extractor and column not in extractor.model_input_names:
             # One at a time, so that a row's normalisation doesn't see another's padding.
             name, rate = extractor.model_input_names[0], extractor.sampling_rate
             sequences = [extractor(row.numpy(), sampling_rate=rate, return_tensors="pt")[name][0] for row in sequences]

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import datasets
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from ..errors import DataError
+from .png import decode_plain_png
 
 Pixels: TypeAlias = NDArray[Any]
 """`(C, H, W)`: bytes, or floats on which 1 is white. Bytes are kept as long as possible, being a quarter the size."""
@@ -69,7 +71,12 @@ def to_pil(pixels: Pixels) -> Image.Image:
 
 def _from_file(source: Any) -> Pixels:
     if isinstance(source, Mapping):
-        source = source["path"] if source["bytes"] is None else io.BytesIO(source["bytes"])
+        if source["bytes"] is None:
+            # Only `datasets` can follow the paths that it writes into archives.
+            return _from_pil(datasets.Image().decode_example(dict(source)))
+        if (plain := decode_plain_png(source["bytes"])) is not None:
+            return _bytes_of(plain)
+        source = io.BytesIO(source["bytes"])
     with Image.open(source) as image:
         return _from_pil(image)
 
@@ -89,15 +96,17 @@ def _from_pil(image: Image.Image) -> Pixels:
     if image.has_transparency_data:
         # What lies under a transparent pixel is arbitrary, so show the image on white, as a viewer does.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image if image.mode == mode else image.convert(mode)
-    pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
-    return pixels.transpose(2, 0, 1)
+    return _bytes_of(image if image.mode == mode else image.convert(mode))
+
+
+def _bytes_of(image: Image.Image) -> Pixels:
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1).transpose(2, 0, 1)
 
 
 def _from_array(value: Any, channels: int | None) -> Pixels:
     if isinstance(value, Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    pixels = np.asarray(value)
+    pixels: Pixels = np.asarray(value)
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "biuf":
         raise DataError(f"it has shape {pixels.shape} and type {pixels.dtype}, but an image has 2 or 3 numeric axes")
     counts = (*_CHANNEL_COUNTS, channels)
@@ -111,7 +120,7 @@ def _from_array(value: Any, channels: int | None) -> Pixels:
     if pixels.dtype.kind == "b":
         return pixels.astype(np.float32)
     if pixels.dtype == np.uint16:
-        return pixels / np.float32(65535)
+        return pixels.astype(np.float32) / 65535
     if pixels.dtype != np.uint8 and (pixels.min() < 0 or pixels.max() > 255):
         raise DataError(
             f"its integers run from {pixels.min()} to {pixels.max()}, outside a byte's range. Store it as uint16 or as "

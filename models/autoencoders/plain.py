@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
 from transformers.activations import ACT2FN
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from ...errors import CheckpointError, DataError, SettingError
 from .bodies import conv_decoder, conv_encoder, mlp_decoder, mlp_encoder
@@ -60,7 +60,7 @@ class AutoencoderConfig(PreTrainedConfig):
         if not self.input_shape or (self.body == "conv" and len(self.input_shape) != 3):
             wanted = "(channels, height, width)" if self.body == "conv" else "one example's shape"
             raise SettingError(f"input_shape must be {wanted} for body={self.body!r}, not {self.input_shape}.")
-        super().__post_init__(**kwargs)
+        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
 
 
 @dataclass
@@ -100,7 +100,7 @@ class Autoencoder(PreTrainedModel):
     def __init__(self, config: AutoencoderConfig) -> None:
         super().__init__(config)
         self._build()
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     def forward(self, inputs: Tensor) -> AutoencoderOutput:
         """Reconstruct a batch."""
@@ -114,7 +114,7 @@ class Autoencoder(PreTrainedModel):
     def decode(self, latents: Tensor) -> Tensor:
         """The reconstructions of latents, after the config's `output_activation`."""
         outputs = self._decode_outputs(latents)
-        decoded: Tensor = outputs.get("reconstruction", outputs.logits)
+        decoded: Tensor = outputs["reconstruction" if self.config.output_activation else "logits"]
         return decoded
 
     def _decode_outputs(self, latents: Tensor) -> AutoencoderOutput:

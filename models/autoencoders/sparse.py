@@ -72,7 +72,7 @@ class SparseAutoencoder(Autoencoder):
 
     def _build(self) -> None:
         super()._build()
-        self.decoder[0] = UnitNormLinear(self.config.latent_size, len(self.decoder[0].weight))
+        self.decoder[0] = UnitNormLinear(self.config.latent_size, len(self.decoder.get_parameter("0.weight")))
         self.register_buffer("idle_steps", torch.zeros(self.config.latent_size, dtype=torch.long))
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -80,9 +80,8 @@ class SparseAutoencoder(Autoencoder):
         if module is self:
             init.zeros_(self.idle_steps)
             # Starting each latent's direction at the one it detects prevents most deaths.
-            detectors, directions = self.encoder[-1].weight, self.decoder[0].weight
-            if not self.config.hidden_sizes and directions.shape == detectors.T.shape:
-                init.copy_(directions, detectors.T)
+            if not self.config.hidden_sizes:
+                init.copy_(self.decoder.get_parameter("0.weight"), next(self.encoder.parameters()).T)
 
 
 def _top(activations: Tensor, k: int) -> Tensor:

@@ -15,7 +15,7 @@ class AutoencoderArguments(LossArguments):
     input_type: str | None = setting(None, "'image', 'features' or 'sequence'. By default it is told from the data.")
     image_size: list[int] | None = setting(None, "Resize every image to this side, or height and width.")
     num_channels: int | None = setting(None, "Convert images to grey (1) or colour (3). By default, the model's.")
-    pixel_range: list[float] | None = setting(None, "Black and white, for PSNR, SSIM and pictures. By default 0 and 1.")
+    pixel_range: list[float] | None = setting(None, "The values of black and white. By default 0 and 1.")
     decoded_cache_mb: float = setting(1024.0, "Memory for decoded training rows, in MiB. 0 turns the cache off.")
     noise: str | None = setting(None, "Corrupt the input, but not the target: 'gaussian', 'dropout' or 'patches'.")
     noise_level: float = setting(0.25, "The Gaussian's standard deviation, or the share that is dropped.")

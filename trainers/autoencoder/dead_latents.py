@@ -21,8 +21,12 @@ class IdleStepCounter(TrainerCallback):
         fired = (latent.detach() > 0).flatten(0, -2).any(0) & counts
         self._pending = (model, fired if self._pending is None else fired | self._pending[1])
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+    def forget(self) -> None:
+        """Leave this step uncounted."""
         self._pending = None
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.forget()
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         if self._pending is None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput
 
 from ...collators.autoencoder import AutoencoderCollator
-from ...losses.autoencoding import mask_for, reconstruction_and_target
+from ...losses.autoencoding import TARGET, mask_for, reconstruction_and_target
 from ...losses.base import Batch, components
 from ...losses.sparsity import DeadLatents, L1Sparsity
 from ...losses.term import IGNORE_INDEX
@@ -35,13 +35,16 @@ class EvaluatingTrainer(FittingTrainer):
             collator = AutoencoderCollator(processing_class=self.processing_class)
         self._may_be_images = (collator.input_type or self._settings.input_type) in (None, "image")
         self._pixels = PixelScale(self._settings.pixel_range, collator._image_processor)
-        self._picture = Picture(0)
+        self._picture = Picture(0, "eval")
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """As in `Trainer`, but seeded, and with the built-in metrics and a picture."""
         # Building a loader draws from the global generator too, so the seed goes around all of it.
         with seeded(self.args.seed, self.args.device):
-            return super().evaluate(*args, **kwargs)
+            metrics = super().evaluate(*args, **kwargs)
+        # Only now has TensorBoard's callback opened its writer for certain.
+        self._picture.publish(Path(self.args.output_dir or ""), self.state.global_step, self.callback_handler.callbacks)
+        return metrics
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`, but seeded. The predictions are the reconstructions, and the labels are the targets."""
@@ -57,18 +60,8 @@ class EvaluatingTrainer(FittingTrainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         draws = description != "Prediction" and self.is_world_process_zero()
-        self._picture = Picture(self._settings.num_pictured if draws else 0)
-        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        self._picture_prefix = metric_key_prefix
-        return output
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log(logs, start_time)
-        # TensorBoard's callback opens its writer on the first log entry, which may be this evaluation's.
-        if picture := vars(self).pop("_picture_prefix", None):
-            step = self.state.global_step
-            path = Path(self.args.output_dir or "", f"reconstructions-{picture.replace('/', '_')}-{step}.png")
-            self._picture.publish(path, f"{picture}/reconstructions", step, self.callback_handler.callbacks)
+        self._picture = Picture(self._settings.num_pictured if draws else 0, metric_key_prefix)
+        return super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
 
     def _loss_if_any(self, model: nn.Module, batch: Batch, evaluation: Evaluation) -> tuple[Tensor | None, Any]:
         # Measuring here, and not beside the terms, also covers `compute_loss_func` and a `compute_loss` override.
@@ -93,7 +86,7 @@ class EvaluatingTrainer(FittingTrainer):
         sums |= image_sums(lines["reconstruction"], lines["input"])
         if self._picture.room:
             inputs = batch[self._inputs.key(batch)]
-            if inputs is not batch["target"] and inputs.ndim == 4:
+            if inputs is not batch[TARGET] and inputs.ndim == 4:
                 lines |= {"input": self._pixels(inputs), "target": lines["input"]}
             self._picture.add(lines)
         return sums

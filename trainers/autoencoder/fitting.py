@@ -12,7 +12,7 @@ from transformers.trainer_utils import has_length, unwrap_peft_model
 
 from ...collators.autoencoder import AutoencoderCollator
 from ...errors import LossError
-from ...losses.autoencoding import DECODING, TARGET, Decoding, mask_for, reconstruction_and_target
+from ...losses.autoencoding import DECODING, MASK, TARGET, Decoding, mask_for, reconstruction_and_target
 from ...losses.base import Batch, Loss, components, named_terms
 from ...losses.perceptual import SSIM, FeatureLoss
 from ...losses.reconstruction import ElementwiseLoss
@@ -89,17 +89,22 @@ class FittingTrainer(LossTrainer):
         """`dataset` as our collator reads it best. Any other collator, or a subclass of ours, gets plain rows."""
         collator = self.data_collator
         is_indexed = not isinstance(dataset, IterableDataset) and has_length(dataset)
-        if type(collator) is not AutoencoderCollator or not is_indexed or not self._reads_all_columns():
+        if type(collator) is not AutoencoderCollator or not is_indexed:
             return dataset
         budget = int(self._settings.decoded_cache_mb * 2**20)
         # A processor may draw random crops, and each worker would fill a cache of its own.
         is_fixed = is_plain_table(dataset) and collator.processing_class is None
         if cache and budget > 0 and is_fixed and not self.args.dataloader_num_workers:
             return CachedRows(dataset, collator, budget)
-        return NumberedRows(dataset)
+        return NumberedRows(dataset, collator)
 
     def _complete_batch(self, batch: Batch) -> Batch:
-        return self._inputs.complete(batch)
+        batch = self._inputs.complete(batch)
+        if self._reads_all_columns() or not self.args.remove_unused_columns:
+            return batch
+        # A `compute_loss` written for `Trainer` calls `model(**inputs)`. A mask that hides nothing isn't needed.
+        kept = {*self._inputs.accepts, self._inputs.key(batch), TARGET}
+        return {name: value for name, value in batch.items() if name in kept or (name == MASK and not value.all())}
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         batch = super()._prepare_inputs(inputs)
@@ -157,3 +162,7 @@ class FittingTrainer(LossTrainer):
 
     def _loss_from_func(self, model: nn.Module, batch: Batch, num_items_in_batch: Any) -> tuple[Tensor, Any]:
         return super()._loss_from_func(model, {**batch, "labels": self._inputs.target(batch)}, num_items_in_batch)
+
+    def _skip_step(self, *args: Any, **kwargs: Any) -> None:
+        self._idle_steps.forget()
+        super()._skip_step(*args, **kwargs)

@@ -58,13 +58,13 @@ class ModelInputs:
             )
         return present[0]
 
-    def complete(self, batch: Any, needs_target: bool = True) -> Batch:
+    def complete(self, collated: Any, needs_target: bool = True) -> dict[str, Any]:
         """A batch from any collator, with the input under its argument's name and a separate target under `target`."""
-        if not isinstance(batch, Mapping):
-            parts = [batch] if isinstance(batch, Tensor) else list(batch)
+        if not isinstance(collated, Mapping):
+            parts = [collated] if isinstance(collated, Tensor) else list(collated)
             second = TARGET if getattr(parts[-1], "shape", None) == parts[0].shape else "label"
-            batch = dict(zip((UNNAMED, second), parts, strict=False))
-        batch = dict(batch)
+            collated = dict(zip((UNNAMED, second), parts, strict=False))
+        batch = dict(collated)
         if self.argument is not None and self.argument not in batch:
             batch[self.argument] = batch.pop(find_input(batch, self._input_column, None, self._target_column))
         if self._target_column is not None and (self._target_column in batch or (needs_target and TARGET not in batch)):

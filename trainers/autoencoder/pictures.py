@@ -43,8 +43,8 @@ class PixelScale:
         """Warn if the first batch doesn't lie between black and white."""
         if not self._checked and (self(targets) - 0.5).abs().max() > 0.51:
             logger.warning(
-                f"The images run from {targets.min():.3g} to {targets.max():.3g}, beyond black and white, so PSNR, SSIM "
-                "and the pictures are off. Give those two values in the setting `pixel_range`, or set "
+                f"The images run from {targets.min():.3g} to {targets.max():.3g}, beyond black and white, so PSNR, "
+                "SSIM and the pictures are off. Give those two values in the setting `pixel_range`, or set "
                 "input_type='features' if these aren't images."
             )
         self._checked = True
@@ -53,8 +53,8 @@ class PixelScale:
 class Picture:
     """The first `count` examples of an evaluation: a column for each, and a captioned line for each kind of image."""
 
-    def __init__(self, count: int) -> None:
-        self.room = count
+    def __init__(self, count: int, prefix: str) -> None:
+        self.room, self._prefix = count, prefix
         self._lines: dict[str, list[Image.Image]] = {}
 
     def add(self, lines: dict[str, Tensor]) -> None:
@@ -64,16 +64,16 @@ class Picture:
             self._lines.setdefault(caption, []).extend(_tile(to_pil(image)) for image in pixels)
         self.room = max(0, self.room - min(map(len, lines.values())))
 
-    def publish(self, path: Path, tag: str, step: int, callbacks: Iterable[object]) -> None:
-        """Save the grid, and send it to TensorBoard if one of `callbacks` writes there."""
+    def publish(self, folder: Path, step: int, callbacks: Iterable[object]) -> None:
+        """Save the grid, once, and send it to TensorBoard if one of `callbacks` writes there."""
         if not self._lines:
             return
-        grid = self._grid()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        grid.save(path)
+        grid, self._lines = self._grid(), {}
+        folder.mkdir(parents=True, exist_ok=True)
+        grid.save(folder / f"reconstructions-{self._prefix.replace('/', '_')}-{step}.png")
         for callback in callbacks:
             if (writer := getattr(callback, "tb_writer", None)) is not None:
-                writer.add_image(tag, np.asarray(grid), step, dataformats="HWC")
+                writer.add_image(f"{self._prefix}/reconstructions", np.asarray(grid), step, dataformats="HWC")
                 writer.flush()
 
     def _grid(self) -> Image.Image:

@@ -20,9 +20,9 @@ logger = logging.getLogger(__name__)
 class NumberedRows(torch.utils.data.Dataset[Any]):
     """A map-style data set that hands `AutoencoderCollator` a batch's columns."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, collator: AutoencoderCollator) -> None:
         self.dataset = dataset
-        self._table = _with_raw_images(dataset) if is_plain_table(dataset) else None
+        self._table: Any = _with_raw_images(dataset, collator) if is_plain_table(dataset) else None
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -44,7 +44,7 @@ class CachedRows(NumberedRows):
     """Keeps the rows of a plain table as they are first decoded, as many as fit in `budget` bytes."""
 
     def __init__(self, dataset: datasets.Dataset, collator: AutoencoderCollator, budget: int) -> None:
-        super().__init__(dataset)
+        super().__init__(dataset, collator)
         self._collator, self._budget = collator, budget
         self._layout: Decoded | None = None
         self._stored: dict[str, Tensor] = {}
@@ -88,7 +88,7 @@ class CachedRows(NumberedRows):
             self._budget = 0
             return
         self._stored = {name: values.new_empty(capacity, *values.shape[1:]) for name, values in kept.items()}
-        self._uncached = _with_raw_images(self.dataset).select_columns(others) if others else None
+        self._uncached = self._table.select_columns(others) if others else None
 
     def _write(self, rows: np.ndarray[Any, Any], fresh: Decoded) -> None:
         for name, store in self._stored.items():
@@ -112,11 +112,19 @@ def is_plain_table(dataset: Any) -> bool:
     return type(dataset) is datasets.Dataset and dataset.format["type"] in (None, "numpy", "torch")
 
 
-def _with_raw_images(table: datasets.Dataset) -> datasets.Dataset:
-    """The array formats turn a palette image into its indices, and CMYK into four unnamed channels."""
-    if table.format["type"] is None or not any(isinstance(each, datasets.Image) for each in table.features.values()):
+def _with_raw_images(table: datasets.Dataset, collator: AutoencoderCollator) -> datasets.Dataset:
+    """`table`, with its images left for the collator to decode: it is faster, and names the row of a broken file."""
+    images = {name: feature for name, feature in table.features.items() if isinstance(feature, datasets.Image)}
+    if not images:
         return table
-    return table.with_format(None, table.format["columns"], table.format["output_all_columns"])
+    # The array formats turn a palette image into its indices, and CMYK into four unnamed channels.
+    table = table.with_format(None, table.format["columns"], table.format["output_all_columns"])
+    # With no input named, an image column is the input, or the collator refuses the rows as ambiguous.
+    named = collator.input_column or (collator.input_argument if collator.input_argument in table.features else None)
+    for name, feature in images.items():
+        if feature.mode is None and (named is None or name in (named, collator.target_column)):
+            table = table.cast_column(name, datasets.Image(decode=False))
+    return table
 
 
 def _fits(values: Any, store: Tensor) -> bool:

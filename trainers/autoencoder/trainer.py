@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
 from ...errors import DataError, SettingError
-from ...losses.autoencoding import MASK, mask_for, reconstruction_and_target, row_sums, widened
+from ...losses.autoencoding import MASK, mask_for, row_sums, widened, with_target
 from ...losses.base import Batch, components
 from ...losses.latent import MMD
 from ...models.autoencoders import VariationalAutoencoder
@@ -57,13 +57,13 @@ class AutoencoderTrainer(EvaluatingTrainer):
 
     def reconstruct(self, data: Any) -> Tensor | list[Tensor]:
         """The reconstruction of each row, on the data's scale. No noise is added. Uneven sequences give a list."""
-        return self._for_each_row(data, lambda model, batch: self._reconstruct(model, batch)[0], ndim=2)
+        return self._for_each_row(data, self._reconstruct, ndim=2)
 
     def reconstruction_error(self, data: Any) -> Tensor:
         """Each row's mean squared error: an anomaly score. No noise is added."""
 
         def errors(model: nn.Module, batch: Batch) -> Tensor:
-            reconstruction, target = self._reconstruct(model, batch)
+            reconstruction, target = with_target(self._reconstruct(model, batch), batch)
             mask = mask_for(target, batch)
             return row_sums((reconstruction - target).square(), mask) / row_sums(torch.ones_like(target), mask)
 
@@ -115,8 +115,8 @@ class AutoencoderTrainer(EvaluatingTrainer):
         inputs = batch[self._inputs.key(batch)]
         return encode(self._module, inputs, batch, partial(self.run_model, model, batch))
 
-    def _reconstruct(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        return reconstruction_and_target(self.run_model(model, batch), batch)
+    def _reconstruct(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self._scale.reconstruction(self._module, self.run_model(model, batch), batch)
 
     def _decode(self, latents: Tensor, like: Any) -> Tensor:
         module = self._module

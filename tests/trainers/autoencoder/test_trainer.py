@@ -1,0 +1,311 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny_autoencoders import Bare, OwnLoss, Sequences, trainer_for
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, ViTMAEConfig, ViTMAEForPreTraining
+
+from trainersmith import AutoencoderTrainer, Term, losses, models
+from trainersmith.errors import DataError, ModelError
+
+import tiny
+
+IMAGES = torch.rand(7, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+def ready_made(kind, **settings):
+    torch.manual_seed(0)
+    settings = {"input_shape": (1, 8, 8), "hidden_sizes": (), "latent_size": 32} | settings
+    return getattr(models, kind)(getattr(models, f"{kind}Config")(**settings))
+
+
+class Pretrained(PreTrainedModel):
+    config_class = PreTrainedConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.body = OwnLoss(3)
+        self.post_init()
+
+    def forward(self, pixel_values):
+        return self.body(pixel_values)
+
+
+@pytest.mark.parametrize("build", [lambda: OwnLoss(3), lambda: Pretrained(PreTrainedConfig())])
+def test_a_model_with_its_own_loss_trains_evaluates_and_predicts_without_labels(build):
+    model, images = build(), torch.rand(3, 3, 256, 256)
+    rows = [{"pixel_values": image} for image in images]
+    # This rate overshoots, so the last checkpoint is not the best.
+    args = tiny.arguments(
+        max_steps=3, learning_rate=9, eval_strategy="steps", save_strategy="steps", save_steps=1,
+        load_best_model_at_end=True, per_device_eval_batch_size=2,
+    )  # fmt: skip
+
+    def compute_metrics(p):
+        return {"worst": abs(p.predictions - p.label_ids).max()}
+
+    trainer = AutoencoderTrainer(model, args, train_dataset=rows, eval_dataset=rows, compute_metrics=compute_metrics)
+    trainer.train()
+    history = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    outputs, result = model(images), trainer.predict(rows)
+    assert outputs["loss"].item() == pytest.approx(min(history), rel=1e-4) and min(history) < history[-1]
+    torch.testing.assert_close(torch.tensor(result.predictions), outputs["logits"])
+    assert result.metrics["test_kl_loss"] == pytest.approx(outputs["kl"].item(), rel=1e-4)
+    assert result.metrics["test_worst"] == pytest.approx((outputs["logits"] - images).abs().max().item(), rel=1e-4)
+
+
+def test_a_models_own_loss_is_exact_on_uneven_micro_batches():
+    expected = tiny.gradient_of(lambda model: model(IMAGES)["loss"], OwnLoss())
+    trainer = trainer_for(OwnLoss(), IMAGES, settings={"rows": 3, "accumulation": 3})
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
+def test_a_models_own_loss_may_not_broadcast():
+    class Broadcasts(Bare):
+        def forward(self, x):
+            logits = super().forward(x)[:, 0]
+            return {"loss": (logits - x).square().mean(), "logits": logits}
+
+    with pytest.raises(ModelError, match="never broadcast"):
+        trainer_for(Broadcasts(), IMAGES).train()
+
+
+class WithTerms(AutoencoderTrainer):
+    def loss_terms(self, outputs, batch):
+        return {"cubic": Term((outputs - batch["target"]).abs() ** 3)}
+
+
+class WithComputeLoss(AutoencoderTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = ((outputs - inputs["x"]).abs() ** 3).mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+@pytest.mark.parametrize(
+    ("cls", "keywords"),
+    [
+        (WithTerms, {}),
+        (WithComputeLoss, {}),
+        (AutoencoderTrainer, {"compute_loss_func": lambda out, labels, **_: ((out - labels).abs() ** 3).mean()}),
+    ],
+)
+def test_each_way_to_write_a_loss_trains_and_keeps_the_metrics(cls, keywords):
+    model, rows = Bare(), [{"image": image, "label": 1} for image in IMAGES]
+    trainer = cls(model, tiny.arguments(per_device_eval_batch_size=3), train_dataset=rows, **keywords)
+    metrics, errors = trainer.evaluate(rows), (model(IMAGES) - IMAGES).abs()
+    assert [metrics["eval_loss"], metrics["eval_mae"]] == pytest.approx(
+        [(errors**3).mean().item(), errors.mean().item()]
+    )
+    expected = tiny.gradient_of(lambda model: ((model(IMAGES) - IMAGES).abs() ** 3).mean(), model)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "loss"),
+    [
+        ("Autoencoder", {}, losses.MSE()),
+        ("VariationalAutoencoder", {}, losses.MSE(reduction="sum") + losses.KL()),
+        ("VariationalAutoencoder", {"output_activation": "sigmoid"}, losses.BCE() + losses.KL()),
+        ("VectorQuantizedAutoencoder", {}, losses.MSE() + losses.Codebook() + losses.Commitment()),
+        ("SparseAutoencoder", {"k": 2, "dead_after_steps": 1}, losses.MSE() + losses.DeadLatents()),
+    ],
+)
+def test_a_ready_made_model_gets_the_loss_that_suits_it(kind, settings, loss):
+    default, given = (
+        tiny.trained_gradient(
+            trainer_for(
+                ready_made(kind, **settings), IMAGES, loss=each, settings={"max_steps": 2, "learning_rate": 0.1}
+            )
+        )
+        for each in (None, loss)
+    )
+    tiny.assert_same_gradient(default, given, tolerance=0)
+    assert all(change.any() for change in default.values())
+
+
+@pytest.mark.parametrize(("rows", "accumulation"), [(7, 1), (2, 4)])
+def test_idle_steps_count_whole_optimizer_steps(rows, accumulation):
+    model = ready_made("SparseAutoencoder", k=2)
+    fired = (model(IMAGES).latent > 0).any(0)
+    settings = {"rows": rows, "accumulation": accumulation, "max_steps": 3, "learning_rate": 0.0}
+    trainer_for(model, IMAGES, settings=settings | {"eval_strategy": "steps"}, eval_dataset=-IMAGES).train()
+    assert model.idle_steps.tolist() == [0 if each else 3 for each in fired]
+
+
+def test_a_skipped_step_leaves_the_idle_steps_alone():
+    model = ready_made("SparseAutoencoder", k=2)
+    trainer_for(model, IMAGES * torch.nan).train()
+    assert not model.idle_steps.any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "loss"),
+    [
+        ("SparseAutoencoder", {"k": 2, "dead_after_steps": 2}, None),
+        ("VariationalAutoencoder", {}, losses.BCE() + losses.KL(warmup_steps=5)),
+    ],
+)
+def test_resume_is_bit_exact_with_noise_warm_ups_and_dead_latents(kind, settings, loss):
+    run = {"rows": 2, "max_steps": 7, "learning_rate": 0.05, "noise": "gaussian", "save_strategy": "steps"}
+    states = []
+    for checkpoint in (None, "out/checkpoint-3"):
+        trainer = trainer_for(ready_made(kind, **settings), IMAGES, settings=run | {"save_steps": 3}, loss=loss)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        states.append(trainer.model.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["VariationalAutoencoder", "VectorQuantizedAutoencoder", "SparseAutoencoder"])
+def test_bf16_autocast_stays_near_single_precision(kind):
+    results = []
+    for bf16 in (False, True):
+        settings = {"bf16": bf16, "learning_rate": 1e-3}
+        trainer = trainer_for(ready_made(kind, output_activation="sigmoid"), IMAGES, settings=settings)
+        trainer.train()
+        results.append([trainer.evaluate()["eval_mse"], trainer.reconstruction_error(IMAGES).mean().item()])
+        assert trainer.interpolate(*IMAGES[:2]).dtype == trainer.sample(1).dtype == torch.float32
+        type(trainer.accelerator.state)._reset_state(reset_partial_state=True)
+    assert results[1] == pytest.approx(results[0], rel=0.1)
+
+
+# ---- Other libraries' models ----
+
+
+def mae(**settings):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    sizes |= {f"decoder_{name}": size for name, size in sizes.items()}
+    return ViTMAEForPreTraining(ViTMAEConfig(image_size=8, patch_size=2, num_channels=1, **sizes, **settings))
+
+
+@pytest.mark.parametrize("norm_pix_loss", [False, True])
+def test_a_masked_autoencoder_trains_and_its_patches_become_an_image(norm_pix_loss):
+    model, noise = mae(norm_pix_loss=norm_pix_loss), torch.rand(7, 16)
+    rows = [{"pixel_values": image, "noise": each} for image, each in zip(IMAGES, noise, strict=True)]
+    patches = model(IMAGES, noise=noise).logits.detach().transpose(1, 2)
+    if norm_pix_loss:
+        original = F.unfold(IMAGES, 2, stride=2)
+        patches = patches * (original.var(1, keepdim=True) + 1e-6).sqrt() + original.mean(1, keepdim=True)
+    trainer = trainer_for(model, rows, settings={"rows": 3, "accumulation": 3})
+    torch.testing.assert_close(torch.tensor(trainer.predict(rows).predictions), F.fold(patches, 8, 2, stride=2))
+    torch.testing.assert_close(trainer.encode(rows), model.vit(IMAGES, noise=noise).last_hidden_state)
+    expected = tiny.gradient_of(lambda model: model(IMAGES, noise=noise).loss, model)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+    assert trainer.evaluate(IMAGES)["eval_loss"] == trainer.evaluate(IMAGES)["eval_loss"]
+
+
+def diffusers_model(name, **settings):
+    import diffusers
+
+    sizes = {"in_channels": 1, "out_channels": 1, "block_out_channels": (4,), "norm_num_groups": 2}
+    return getattr(diffusers, name)(latent_channels=2, **sizes, **settings)
+
+
+def test_autoencoder_kl_trains_on_mse_by_default_and_reloads_its_best_checkpoint():
+    model = diffusers_model("AutoencoderKL")
+    expected = tiny.gradient_of(lambda model: F.mse_loss(model(IMAGES).sample, IMAGES), model)
+    settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    trainer = trainer_for(model, IMAGES, settings=settings)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+    torch.testing.assert_close(trainer.encode(IMAGES), model.encode(IMAGES).latent_dist.mean, atol=1e-4, rtol=1e-4)
+    latents = torch.randn(2, 2, 8, 8, generator=torch.Generator().manual_seed(3))
+    torch.testing.assert_close(trainer.sample(2, seed=3), model.decode(latents).sample)
+
+
+def test_autoencoder_kl_gives_its_posterior_to_the_kl_loss():
+    model = diffusers_model("AutoencoderKL")
+    expected = tiny.gradient_of(lambda model: model.encode(IMAGES).latent_dist.kl().mean(), model)
+    trainer = trainer_for(model, IMAGES, loss=0 * losses.MSE() + losses.KL())
+    assert trainer.evaluate()["eval_mse"] != pytest.approx(F.mse_loss(model(IMAGES).sample, IMAGES).item(), rel=1e-3)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
+@pytest.mark.parametrize("loss", [None, losses.MSE() + losses.Codebook() * 0.25 + losses.Commitment(beta=1)])
+def test_vq_model_trains_its_codebook(loss):
+    model = diffusers_model("VQModel", num_vq_embeddings=5)
+
+    def objective(model):
+        outputs = model(IMAGES)
+        return F.mse_loss(outputs.sample, IMAGES) + outputs.commit_loss
+
+    codes, expected = model.quantize(model.encode(IMAGES).latents)[2][2], tiny.gradient_of(objective, model)
+    trainer = trainer_for(model, IMAGES, loss=loss, settings={"rows": 3, "accumulation": 3})
+    assert trainer.evaluate()["eval_codebook_use"] == pytest.approx(len(codes.unique()) / 5)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
+# ---- After training ----
+
+
+class WithEncode(Bare):
+    def encode(self, x):
+        return 2 * self.encoder(x), None
+
+
+class WithLatent(Bare):
+    def forward(self, x):
+        return {"reconstruction": super().forward(x), "z": 3 * self.encoder(x)}
+
+
+@pytest.mark.parametrize(("model", "factor"), [(Bare, 1), (WithEncode, 2), (WithLatent, 3)])
+def test_latents_come_from_encode_the_output_or_the_encoder(model, factor):
+    torch.testing.assert_close(trainer_for(model()).encode(IMAGES), factor * Bare().encoder(IMAGES))
+
+
+def test_a_model_without_latents_or_a_decoder_is_told_what_to_add():
+    with pytest.raises(ModelError, match="`encode` method"):
+        trainer_for(nn.Linear(2, 2)).encode(torch.ones(1, 2))
+    with pytest.raises(ModelError, match="`decode` method"):
+        trainer_for(mae(), IMAGES).sample(1)
+
+
+def test_reconstruction_error_is_each_rows_mse_without_noise_or_a_target_column():
+    trainer = trainer_for(Bare(), settings={"noise": "gaussian", "input_column": "a", "target_column": "b"})
+    expected = (Bare()(IMAGES) - IMAGES).square().mean((1, 2, 3))
+    for rows in (IMAGES, iter(IMAGES), [{"a": image} for image in IMAGES]):
+        torch.testing.assert_close(trainer.reconstruction_error(rows), expected)
+
+
+def test_uneven_sequences_come_back_without_padding():
+    model, sequences = Sequences(), [torch.randn(length, 3) for length in (2, 4, 1, 3)]
+    trainer, alone = trainer_for(model), [model(x[None], torch.ones(1, len(x)))[0] for x in sequences]
+    torch.testing.assert_close(trainer.reconstruct(sequences), alone)
+    torch.testing.assert_close(trainer.encode(sequences), [model.encoder(x) for x in sequences])
+    errors = torch.stack([F.mse_loss(*pair) for pair in zip(alone, sequences, strict=True)])
+    torch.testing.assert_close(trainer.reconstruction_error(sequences), errors)
+
+
+def test_interpolation_decodes_the_line_between_two_latents():
+    model = Bare()
+    start, end = model.encoder(IMAGES[:2])
+    expected = model.decoder(torch.stack([start + (end - start) * step / 4 for step in range(5)])).sigmoid()
+    torch.testing.assert_close(trainer_for(model, loss=losses.BCE()).interpolate(*IMAGES[:2], steps=5), expected)
+
+
+def test_a_variational_model_is_sampled_from_its_prior():
+    model = ready_made("VariationalAutoencoder")
+    trainer, latents = trainer_for(model, loss=losses.BCE() + losses.KL()), torch.manual_seed(4) and torch.randn(5, 32)
+    torch.testing.assert_close(trainer.sample(5, seed=4), model.decoder(latents).sigmoid())
+    assert not torch.equal(trainer.sample(1), trainer.sample(1))
+
+
+def test_a_model_without_a_prior_is_sampled_like_its_latents():
+    model = ready_made("Autoencoder", input_shape=(2,), latent_size=2)
+    rows = 5 + torch.randn(100, 2) @ torch.tensor([[3.0, 2.0], [0.0, 1.0]])
+    samples = trainer_for(model, rows, settings={"per_device_eval_batch_size": 500}).sample(8000)
+    reconstructions = model(rows).logits
+    torch.testing.assert_close(samples.mean(0), reconstructions.mean(0), atol=0.05, rtol=0)
+    torch.testing.assert_close(samples.T.cov(), reconstructions.T.cov(), atol=0.01, rtol=0.1)
+
+
+def test_inference_runs_in_eval_mode_and_puts_each_mode_back():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.9), nn.Identity().eval())
+    rows = torch.randn(5, 2)
+    torch.testing.assert_close(trainer_for(model).reconstruct(rows), model[0](rows))
+    assert [module.training for module in model] == [True, True, False]
+
+
+@pytest.mark.parametrize(("data", "message"), [([], "no rows"), ({"x": IMAGES[0]}, "in a list")])
+def test_inference_refuses_what_is_not_rows(data, message):
+    with pytest.raises(DataError, match=message):
+        trainer_for(Bare()).encode(data)
