@@ -22,19 +22,27 @@ class TermLog:
     def __init__(self) -> None:
         self._tally = Tally()
         self._window: Window | None = None
+        self._steps: dict[str, list[Tensor]] = {}
 
     def follow(self, window: Window | None) -> None:
         """Count the step that `window` holds, once the next begins."""
         if self._window is not None and self._window is not window:
-            terms = {name: value for name, value in self._window.terms.items() if name != SOLE_TERM}
-            counts = not self._window.skipped
-            self._tally.add({name: (v if counts else torch.zeros_like(v), counts) for name, v in terms.items()})
+            for name, value in self._window.terms.items():
+                self._steps.setdefault(name, []).extend([] if self._window.skipped else [value])
+            if any(len(values) >= 256 for values in self._steps.values()):
+                self._add_up()
         self._window = window
 
     def drain(self) -> dict[str, Tensor]:
         self.follow(None)
+        self._add_up()
         tally, self._tally = self._tally, Tally()
         return tally.means(empty=torch.nan)
+
+    def _add_up(self) -> None:
+        # Many steps at once, because a small model's step would feel each of these operations.
+        steps, self._steps = self._steps, {}
+        self._tally.add({name: (torch.stack(v).sum() if v else torch.zeros(()), len(v)) for name, v in steps.items()})
 
 
 class Evaluation:

@@ -190,8 +190,9 @@ class LossTrainer(WindowTrainer):
             loss, outputs = self._loss_from_func(model, inputs, num_items_in_batch)
         else:
             loss, outputs = inside_forward(model, lambda module: self._objective(module, inputs))
-            if self._step is not None and not self._upstream_expects_share(num_items_in_batch):
-                loss = loss * self.current_gradient_accumulation_steps
+            micro_batches = 1 if self._step is None else self.current_gradient_accumulation_steps
+            if micro_batches > 1 and not self._upstream_expects_share(num_items_in_batch):
+                loss = loss * micro_batches
         return (loss, outputs) if return_outputs else loss
 
     def _objective(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Any]:

@@ -45,7 +45,7 @@ def numerator(name: str, term: Term, batch: Batch) -> Tensor:
                 f"The term {name!r} is per example and has shape {tuple(values.shape)}, but the batch has {rows} rows. "
                 "Keep the batch dimension first, or give the term a per= that fits its shape."
             )
-        return values.mean() * rows
+        return values.sum() if values.ndim == 1 else values.mean() * rows
     weights = weights_of(term.per, batch)
     if values.shape != weights.shape:
         raise LossError(
@@ -94,7 +94,8 @@ class Window:
                 local = sum(denominator(term.per, each) for each in self.batches)
                 self._denominators[term.per] = self._across_processes(local)
             shares[name] = _divide(total, self._denominators[term.per] if counts else 0)
-            self.terms[name] = self.terms.get(name, 0) + shares[name].detach()
+            value = shares[name].detach()
+            self.terms[name] = self.terms[name] + value if name in self.terms else value
         return shares
 
     def non_finite_cause(self) -> str:

@@ -163,13 +163,15 @@ class TokenOutputs:
 
     def _statistic(self, name: str) -> Tensor:
         if name not in self._statistics:
-            # A loss reads the same things at every step, so from the second on, one pass computes them all.
-            self._usual_extras.add(name)
+            # A loss reads the same things at every step, so one pass can compute them all. The first computes
+            # everything: a second pass would round the gradient differently, and a resumed run would show it.
+            extras = {name, *(self._usual_extras or ("entropy", "is_top"))}
             if self._head is None:
-                values = plain_statistics(self._project(self._states), self._labels, self._usual_extras)
+                values = plain_statistics(self._project(self._states), self._labels, extras)
             else:
-                values = self._head.statistics(self._states, self._labels, self._usual_extras)
+                values = self._head.statistics(self._states, self._labels, extras)
             self._statistics = values | self._statistics
+        self._usual_extras.add(name)
         return self._spread(self._statistics[name])
 
     def _select(self, tensor: Tensor) -> Tensor:

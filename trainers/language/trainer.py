@@ -147,6 +147,11 @@ class LanguageTrainer(LossTrainer):
             self._counts.add(batch)
         return {name: value for name, value in batch.items() if name != "truncated"}
 
+    def _set_signature_columns_if_needed(self) -> None:
+        if self._signature_columns is None:
+            super()._set_signature_columns_if_needed()
+            self._signature_columns = [*(self._signature_columns or ()), "sample_weight", "token_weights"]
+
     def _single_rows(self, dataset: Any) -> Iterator[Batch]:
         self._set_signature_columns_if_needed()
         return rows.single_rows(dataset, KeepColumns(self.data_collator, self._signature_columns or (), keep=True))
