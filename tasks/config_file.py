@@ -71,7 +71,14 @@ def parse_yaml(text: str, source: str) -> Any:
         where = f"{source}, line {error.problem_mark.line + 1}" if error.problem_mark else source
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise SettingError(f"{where}: invalid YAML ({error.problem}).{hint}") from None
-    except yaml.YAMLError as error:
+    except SettingError:
+        raise
+    except (
+        yaml.YAMLError,
+        ValueError,
+        LookupError,
+        AttributeError,
+    ) as error:  # the last three, from `!!int x` and the like
         raise SettingError(f"{source}: invalid YAML ({error}).") from None
 
 

@@ -159,8 +159,8 @@ def build_arguments(cls: type[TrainingArguments], config: Config) -> TrainingArg
     cls = type(given) if isinstance(given, cls) else cls
     untouched = {name for name in config.values if given and getattr(given, name, ...) is config.values[name]}
     values = {name: config.values[name] for name in field_names(cls) if name in untouched}
-    values |= typed_fields(cls, {name: value for name, value in config.values.items() if name not in untouched})
-    values.pop("resume_from_checkpoint", None)
+    skipped = {*untouched, "resume_from_checkpoint"}  # which may be True here, and goes to `train`
+    values |= typed_fields(cls, {name: value for name, value in config.values.items() if name not in skipped})
     if not torch.accelerator.is_available():
         # Without these, the processes of `torchrun` would each train alone.
         values.setdefault("use_cpu", True)

@@ -10,6 +10,8 @@ from accelerate import skip_first_batches
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
+from ..trainers.lending import lent
+
 
 class _LateLoader:
     """The batches of `loader`, epoch after epoch, from where `steps` optimizer steps would have left it."""
@@ -51,11 +53,9 @@ class _LateLoader:
 @contextmanager
 def skipping_data(trainer: Any, steps: int) -> Iterator[None]:
     """Within it, `trainer.train` starts after the data of `steps` steps, whatever step it resumes at."""
-    make_loader, ignored = trainer.get_train_dataloader, trainer.args.ignore_data_skip
-    trainer.get_train_dataloader = lambda: _LateLoader(make_loader(), steps, trainer.args.gradient_accumulation_steps)
-    trainer.args.ignore_data_skip = True
-    try:
+    make_loader, accumulation = trainer.get_train_dataloader, trainer.args.gradient_accumulation_steps
+    with (
+        lent(trainer, get_train_dataloader=lambda: _LateLoader(make_loader(), steps, accumulation)),
+        lent(trainer.args, ignore_data_skip=True),
+    ):
         yield
-    finally:
-        del trainer.get_train_dataloader
-        trainer.args.ignore_data_skip = ignored

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..errors import CheckpointError, DataError, SettingError
 from ..trainers.engine import shards_parameters, unwrap
+from ..trainers.lending import lent
 from ..trainers.safety.checkpoints import checkpoints_in
 from . import sharded
 from .assembly import build_trainer, recipe_for
@@ -160,17 +161,8 @@ class TaskTrainer:
         """
         check_types(train_checkpoint=train_checkpoint)
         _warn_if_unneeded(src_strategy, transform_process_num)
-        checkpoint = train_checkpoint or None
-        return self._fit(
-            "train_checkpoint",
-            checkpoint,
-            resume_from_checkpoint,
-            resume_training,
-            ignore_data_skip,
-            data_skip_steps,
-            auto_trans_ckpt,
-            do_eval,
-        )
+        start = self._start(train_checkpoint, resume_from_checkpoint, resume_training)
+        return self._fit(start, ignore_data_skip, data_skip_steps, auto_trans_ckpt, do_eval)
 
     def finetune(
         self,
@@ -187,17 +179,8 @@ class TaskTrainer:
         """`train`, starting from the weights in `finetune_checkpoint`, or else from the model's own."""
         check_types(finetune_checkpoint=finetune_checkpoint)
         _warn_if_unneeded(src_strategy, transform_process_num)
-        checkpoint = finetune_checkpoint or None
-        return self._fit(
-            "finetune_checkpoint",
-            checkpoint,
-            resume_from_checkpoint,
-            resume_training,
-            ignore_data_skip,
-            data_skip_steps,
-            auto_trans_ckpt,
-            do_eval,
-        )
+        start = self._start(finetune_checkpoint, resume_from_checkpoint, resume_training)
+        return self._fit(start, ignore_data_skip, data_skip_steps, auto_trans_ckpt, do_eval)
 
     def evaluate(
         self,
@@ -253,29 +236,33 @@ class TaskTrainer:
         trainer = self._for_inference(predict_checkpoint, auto_trans_ckpt)
         rows = self._recipe.rows(input_data, trainer)
         with ExitStack() as stack:
-            stack.enter_context(_set(trainer.args, per_device_eval_batch_size=batch_size))
+            stack.enter_context(
+                lent(trainer.args, per_device_eval_batch_size=batch_size or trainer.args.per_device_eval_batch_size)
+            )
             for callback in trainer.callback_handler.callbacks:
                 if isinstance(callback, EvaluationOnly):
-                    stack.enter_context(_set(callback, is_predicting=True))
+                    stack.enter_context(lent(callback, is_predicting=True))
             return self._recipe.predict(trainer, rows, **(self._recipe.settings.predict_kwargs | kwargs))
+
+    def _start(self, checkpoint: Checkpoint, resume_from: Checkpoint, resume_training: Checkpoint) -> Start:
+        check_types(resume_from_checkpoint=resume_from, resume_training=resume_training)
+        settings = self._recipe.settings
+        if not checkpoint and resume_from is None:
+            checkpoint = settings.train_checkpoint or settings.finetune_checkpoint
+            resume_from = settings.resume_from_checkpoint
+        if resume_training is None:
+            resume_training = settings.resume_training
+        return find_start(checkpoint, resume_from, resume_training, self._output_dir, self._config.task.models)
 
     def _fit(
         self,
-        key: str,
-        checkpoint: Checkpoint,
-        resume_from_checkpoint: Checkpoint,
-        resume_training: Checkpoint,
+        start: Start,
         ignore_data_skip: bool | None,
         data_skip_steps: int | None,
-        auto_trans_ckpt: bool | None,
+        converts: bool | None,
         do_eval: bool,
     ) -> TrainOutput:
-        check_types(resume_from_checkpoint=resume_from_checkpoint, resume_training=resume_training)
         recipe, settings, arguments = self._recipe, self._recipe.settings, self._recipe.arguments
-        if checkpoint is None and resume_from_checkpoint is None:
-            checkpoint = getattr(settings, key) or settings.train_checkpoint or settings.finetune_checkpoint
-            resume_from_checkpoint = settings.resume_from_checkpoint
-        resume_training = settings.resume_training if resume_training is None else resume_training
         ignore_data_skip = arguments.ignore_data_skip if ignore_data_skip is None else ignore_data_skip
         data_skip_steps = settings.data_skip_steps if data_skip_steps is None else data_skip_steps
         do_eval = do_eval or arguments.do_eval
@@ -286,21 +273,19 @@ class TaskTrainer:
         if do_eval and recipe.eval_dataset is None:
             raise SettingError("`do_eval` needs an `eval_dataset`.")
 
-        start = find_start(
-            checkpoint, resume_from_checkpoint, resume_training, self._output_dir, self._config.task.models
-        )
-        trainer = self._for_training(start, auto_trans_ckpt)
+        trainer = self._for_training(start, converts)
         recipe.before_training(trainer)
         if settings.save_config and trainer.args.should_save:
             run = {"do_eval": do_eval, "ignore_data_skip": ignore_data_skip, "data_skip_steps": data_skip_steps}
             save_config(self._config, start, run, self._output_dir)
 
-        strategy = None
-        if do_eval and trainer.args.eval_strategy == IntervalStrategy.NO:
+        strategy = trainer.args.eval_strategy
+        if do_eval and strategy == IntervalStrategy.NO:
             strategy = IntervalStrategy.STEPS if trainer.args.eval_steps else IntervalStrategy.EPOCH
-        with _set(trainer.args, ignore_data_skip=ignore_data_skip, eval_strategy=strategy), ExitStack() as stack:
-            if data_skip_steps is not None and not ignore_data_skip:
-                stack.enter_context(skipping_data(trainer, data_skip_steps))
+        with (
+            lent(trainer.args, ignore_data_skip=ignore_data_skip, eval_strategy=strategy),
+            nullcontext() if data_skip_steps is None or ignore_data_skip else skipping_data(trainer, data_skip_steps),
+        ):
             output: TrainOutput = trainer.train(resume_from_checkpoint=str(start.source) if start.resumes else None)
         self._has_trained_weights = True
         trainer.save_model()
@@ -318,7 +303,9 @@ class TaskTrainer:
                     "%s was sharded for %d processes, not %d, so only its weights return.", source, saved_by, running
                 )
                 start.resumes = False
-        if start.resumes and self._trainer is None and not sharded.is_sharded(Path(str(source))):
+        # The checkpoint knows its model better than the preset does. A new adapter has parts that a loaded one lacks.
+        is_unbuilt = self._trainer is None and not self._recipe.settings.pet_method
+        if start.resumes and is_unbuilt and not sharded.is_sharded(Path(str(source))):
             self._trainer = build_trainer(self._recipe, source, for_training=True)
         if not start.resumes:
             if source is not None:
@@ -372,17 +359,6 @@ class TaskTrainer:
     @property
     def _output_dir(self) -> Path:
         return Path((self._trainer.args if self._trainer else self._recipe.arguments).output_dir)
-
-
-@contextmanager
-def _set(target: object, **changes: Any) -> Iterator[None]:
-    """Set attributes for a while. None leaves one as it is."""
-    before = {name: getattr(target, name) for name, value in changes.items() if value is not None}
-    vars(target).update({name: changes[name] for name in before})
-    try:
-        yield
-    finally:
-        vars(target).update(before)
 
 
 def _warn_if_unneeded(src_strategy: object, transform_process_num: object) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ...errors import SettingError
 
 MAX_ROW_CHARACTERS = 64 * 2**20
+MAX_ROW_DEPTH = 32
 MAX_IMAGE_PIXELS = 150_000_000
 
 COLUMN_TYPES = ("text", "int", "float")

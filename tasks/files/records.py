@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ...errors import DataError
 from .columns import KNOWN_COLUMNS, TEXT_COLUMNS, check_typed_columns, column_names
-from .options import MAX_ROW_CHARACTERS, ReadOptions
+from .options import MAX_ROW_CHARACTERS, MAX_ROW_DEPTH, ReadOptions
 from .text import BATCH_SIZE, in_batches, open_text, row_too_long
 
 Located = tuple[int, int, Any]
@@ -27,9 +27,16 @@ def read_records(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
     for batch in in_batches(_rows(path, options)):
         for name in dict.fromkeys(name for _, row in batch for name in row):
             kinds[name] = _widen(kinds.get(name, pa.null()), name, batch, path, options)
+    for name, kind in kinds.items():
+        if _is_deeper(kind, MAX_ROW_DEPTH):
+            raise DataError(f"{path}: {name!r} is nested too deeply. The limit is {MAX_ROW_DEPTH} levels.")
     check_typed_columns(options.column_types, list(kinds), path)
     for batch in in_batches(_rows(path, options)):
         yield pa.record_batch({name: pa.array(_cells(batch, name, options), kind) for name, kind in kinds.items()})
+
+
+def _is_deeper(kind: pa.DataType, levels: int) -> bool:
+    return levels < 0 or any(_is_deeper(kind.field(i).type, levels - 1) for i in range(kind.num_fields))
 
 
 def _cells(batch: list[tuple[int, dict[str, Any]]], name: str, options: ReadOptions) -> list[Any]:

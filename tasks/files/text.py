@@ -1,9 +1,10 @@
 """Text files: opening one in its encoding, and reading it a line at a time."""
 
+import codecs
 import io
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO, TypeVar
 
@@ -21,7 +22,7 @@ BATCH_SIZE = 2**20
 """Characters or bytes held at once. Memory doesn't grow with the file."""
 
 # Among all code pages, a short Western text often passes for another language's.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+_NARROW, _WIDE = ["cp1252", "latin_1"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def find_encoding(path: Path) -> str:
@@ -30,10 +31,14 @@ def find_encoding(path: Path) -> str:
         while (block := stream.read(BATCH_SIZE)).isascii() and b"\0" not in block:
             if not block:
                 return "utf_8"
-        # End on a whole character.
-        while block[-1] > 127 and len(block) < BATCH_SIZE + 4096 and (more := stream.read(2)):
-            block += more
-    match = charset_normalizer.from_bytes(block, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+        block += (more := stream.read(4096))
+    is_wide = block.startswith((codecs.BOM_LE, codecs.BOM_BE)) or block.count(0) > len(block) / 5
+    # Valid UTF-8 isn't put to the detector, which takes some of it for cp1252.
+    with suppress(UnicodeError):
+        codecs.getincrementaldecoder("utf_8")().decode(block, final=len(more) < 4096)
+        if not is_wide:
+            return "utf_8"
+    match = charset_normalizer.from_bytes(block, cp_isolation=_WIDE if is_wide else _NARROW, threshold=0.5).best()
     if match is None:
         raise DataError(f"{path} isn't UTF-8, UTF-16 or Western European text. Set `encoding`, such as 'cp1251'.")
     if not match.encoding.startswith("utf"):

@@ -143,7 +143,7 @@ class Recipe:
         """The settings of a model that is built from its class."""
         return self.settings.model_config
 
-    def adapter_defaults(self) -> dict[str, Any]:
+    def adapter_defaults(self, model: nn.Module) -> dict[str, Any]:
         return {}
 
     def load_weights(self, model: Any, checkpoint: Path | str) -> None:
@@ -192,7 +192,7 @@ class Recipe:
             else:
                 self._adapted.set_requires_grad("default")
         elif self.settings.pet_method and for_training:
-            self._adapted = models.with_adapter(model, self.settings, self.peft_task, self.adapter_defaults())
+            self._adapted = models.with_adapter(model, self.settings, self.peft_task, self.adapter_defaults(model))
         else:
             return model
         adapted: nn.Module = self._adapted

@@ -57,12 +57,13 @@ class Classification(Recipe):
         parts = super().parts(checkpoint, for_training)
         config = getattr(parts["model"], "config", None)
         if isinstance(config, PreTrainedConfig):
-            size = config.num_labels
-            if self.configure(config):
+            wanted = len(self.names or self._names_for(config) or ()) or config.num_labels
+            if wanted != config.num_labels:
                 raise ModelError(
-                    f"The model has {size} outputs, but the data has {config.num_labels} classes. Build it with "
-                    f"num_labels={config.num_labels}, or pass its name, and it gets a new head."
+                    f"The model has {config.num_labels} outputs, but the data has {wanted} classes. Build it with "
+                    f"num_labels={wanted}, or pass its name, and it gets a new head."
                 )
+            self.configure(config)
             self.names = [str(name) for _, name in sorted((config.id2label or {}).items())]
         elif self.names is None:
             self.names = labels.class_names(self._wanted or [])
@@ -186,8 +187,10 @@ class ImageClassification(Classification):
             self.processor_source("image_processor", "preprocessor_config.json", checkpoint, model)
         )
 
-    def adapter_defaults(self) -> dict[str, Any]:
-        return {"modules_to_save": ["classifier"]}
+    def adapter_defaults(self, model: Any) -> dict[str, Any]:
+        # Batch statistics move even in a frozen layer, and an adapter that left them out would predict differently.
+        norms = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+        return {"modules_to_save": ["classifier", *norms]}
 
     def collator(self, processor: Any, model: Any, label_ids: labels.LabelIds) -> ClassificationCollator:
         channels = getattr(getattr(model, "config", None), "num_channels", 3)

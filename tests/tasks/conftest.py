@@ -24,6 +24,12 @@ def offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
+@pytest.fixture(autouse=True)
+def plot_only_where_tested(request, monkeypatch):
+    if "plot" not in request.node.name:
+        monkeypatch.setattr("trainersmith.tasks.trainer.plot_losses", lambda *args: None)
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """Folders of tiny pretrained models, by kind."""

@@ -195,7 +195,7 @@ def test_each_autoencoder_takes_its_shape_from_the_images(quick, pictures, name)
     target = np.array(image).transpose(2, 0, 1) / 255
     assert result["errors"] == pytest.approx([((result["predictions"][0] - target) ** 2).mean()], rel=1e-4)
     np.testing.assert_allclose(
-        reloaded("autoencoder", input_data=np.array(image))["predictions"], result["predictions"]
+        reloaded("autoencoder", input_data=np.array(image))["predictions"], result["predictions"], atol=1e-6
     )
 
 

@@ -1,0 +1,179 @@
+import csv
+import io
+import random
+from pathlib import Path
+
+import pytest
+
+from trainersmith.errors import DataError, SettingError
+from trainersmith.tasks.files import text
+from trainersmith.tasks.files.formats import read_batches
+from trainersmith.tasks.files.options import ReadOptions
+
+CLEAN = "id,text,score\n1,Café déjà vu,0.5\n2,Plain words,1.25\n"
+ROWS = [{"id": 1, "text": "Café déjà vu", "score": 0.5}, {"id": 2, "text": "Plain words", "score": 1.25}]
+
+
+def read(content, name="data.csv", **options):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [row for batch in read_batches(Path(name), ReadOptions(**options)) for row in batch.to_pylist()]
+
+
+ORDINARY = {
+    **{name: CLEAN.encode(name) for name in ("latin-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-8-sig")},
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "title": "My export\n" + CLEAN,
+    "padded title": "My export,,\n,,\n" + CLEAN,
+    "title as wide as the table": "Reviews, March, 2024\n\n" + CLEAN,
+    "title that names a column": "Text\n" + CLEAN,
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "trailing commas": CLEAN.replace("\n", ",\n"),
+    "trailing commas on rows alone": CLEAN.replace("5\n", "5,,\n"),
+    "empty first column": "".join("," + line for line in CLEAN.splitlines(True)),
+    "rows of commas": CLEAN.replace("\n2", "\n,,\n\n2") + ",,\n",
+    "typed header": CLEAN.replace("id,text,score", "ID, Text, score"),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "two files joined": CLEAN.replace("\n2", "\n\ufeffid,text,score\n2"),
+}
+
+
+@pytest.mark.parametrize("form", ORDINARY)
+def test_an_ordinary_file_gives_the_clean_rows(form):
+    assert read(ORDINARY[form]) == ROWS
+
+
+@pytest.mark.parametrize("column", ["text", "note"])
+def test_text_stays_as_it_was_written(column):
+    cells = ["NA", "null", "007", "2024-01-02", "True", "1e3", " padded ", "nan"]
+    assert read(f"{column}\n" + "\n".join(cells)) == [{column: cell} for cell in cells]
+
+
+def test_identifiers_and_texts_of_digits_are_not_numbers():
+    rows = read("zip,text,card\n007,12,1234567890123456789012\n100,13,1\n")
+    assert rows[0] == {"zip": "007", "text": "12", "card": "1234567890123456789012"}
+    assert read("zip,n\n007,\n", column_types={"zip": "int", "n": "float"}) == [{"zip": 7, "n": None}]
+
+
+def test_a_late_cell_decides_the_type_of_its_whole_column(monkeypatch, caplog):
+    monkeypatch.setattr(text, "BATCH_SIZE", 256)
+    rows = read("a,b\n" + "1,1\n" * 300 + "1.5,n/a\n")
+    assert rows[0] == {"a": 1.0, "b": "1"} and isinstance(rows[0]["a"], float)
+    assert "line 302: 'n/a' in column 'b'" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("padding", range(4))
+def test_the_encoding_is_found_past_a_long_ascii_start(monkeypatch, encoding, padding):
+    monkeypatch.setattr(text, "BATCH_SIZE", 64)
+    content = "text\n" + "a" * (64 + padding) + "\n" + "Le café est déjà prêt\n" * 9
+    assert read(content.encode(encoding))[-1] == {"text": "Le café est déjà prêt"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("cell", ["€5", "über €5 one über", "café", "“déjà vu”", "20°"])
+def test_a_short_file_is_read_in_its_own_encoding(cell, encoding):
+    assert read(f"text\n{cell}".encode(encoding)) == [{"text": cell}]
+
+
+def test_every_row_that_is_left_out_or_filled_is_counted(caplog):
+    read("Title\n" + CLEAN + ",,\n,,\n3,short\n")
+    for note in ("1 lines above the header", "2 empty rows", "1 short rows"):
+        assert note in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "first"),
+    [
+        ("a;b\n1,234;x\n", "line 2: '1,234'.*`decimal`", {"decimal": ","}, {"a": 1.234, "b": "x"}),
+        ("a;b\n1,234;x\n", "`decimal`", {"decimal": "."}, {"a": 1234, "b": "x"}),
+        ("a,b;c\nx,y;z\n", "`delimiter`", {"delimiter": ";"}, {"a,b": "x,y", "c": "z"}),
+        ("text\nHello, you\nBye, you\n", "line 2.*`delimiter`", {"delimiter": "\t"}, {"text": "Hello, you"}),
+        ("fine,1\nbad,0\n", "`column_names`", {"column_names": ["text", "label"]}, {"text": "fine", "label": 1}),
+        ("2023,2024\n5,6\n", "header_line=1", {"header_line": 1}, {"2023": 5, "2024": 6}),
+        ('text,n\n"Hi" he said,1\n', "line 2.*quote_char", {"quote_char": ""}, {"text": '"Hi" he said', "n": 1}),
+        ("a,a\nx,y\n", "two columns", {"header_line": 1, "column_names": ["a", "b"]}, {"a": "x", "b": "y"}),
+        (
+            ("text\n" + "Привет мир\n" * 4).encode("cp1251"),
+            "`encoding`",
+            {"encoding": "cp1251"},
+            {"text": "Привет мир"},
+        ),
+    ],
+)
+def test_an_ambiguous_file_names_the_setting_that_settles_it(content, message, options, first):
+    with pytest.raises(DataError, match=message):
+        read(content)
+    assert read(content, **options)[0] == first
+
+
+@pytest.mark.parametrize("content", ["", "\n\n", "id,text\n", "id,text\n,\n"])
+def test_a_file_without_rows_is_refused(content):
+    with pytest.raises(DataError, match="no rows"):
+        read(content)
+
+
+@pytest.mark.parametrize("options", [{"delimiter": ";;"}, {"encoding": "nope"}, {"column_types": {"idd": "int"}}])
+def test_a_wrong_option_is_named(options):
+    with pytest.raises(SettingError, match=next(iter(options))):
+        read(CLEAN, **options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_table_survives_any_way_of_saving_it(seed):
+    rng = random.Random(seed)
+    words = [
+        "café",
+        "déjà vu",
+        "NA",
+        "007",
+        "one, two",
+        "this; that",
+        'said "no"',
+        "two\nlines",
+        "a|b",
+        "plain",
+        "über",
+    ]
+    makers = {
+        "text": lambda: " ".join(rng.choices(words, k=rng.randint(1, 5))),
+        "remark": lambda: "the " + rng.choice(words),
+        "count": lambda: rng.randint(-999, 999),
+        "score": lambda: rng.randint(-400, 400) / 4 + 0.03125,
+    }
+    for _ in range(60):
+        names = rng.sample(list(makers), rng.randint(2, 4))
+        rows = [{name: makers[name]() for name in names} for _ in range(rng.randint(2, 12))]
+        delimiter, margin = rng.choice(",;\t|"), [""] * rng.randint(0, 2)
+        mark = rng.choice(".,") if delimiter == ";" else "."
+        file = io.StringIO()
+        quoting, ending = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]), rng.choice(["\n", "\r\n"])
+        writer = csv.writer(file, delimiter=delimiter, quoting=quoting, lineterminator=ending)
+        writer.writerows(rng.choice([[], [["Export"]], [["Export"] + [""] * (len(names) - 1), []]]))
+        writer.writerow([rng.choice(["text", "Text", "TEXT "]) if name == "text" else name for name in names] + margin)
+        for row in rows:
+            writer.writerow([str(v).replace(".", mark) if isinstance(v, float) else v for v in row.values()] + margin)
+            writer.writerows([[""] * len(names)] * (rng.random() < 0.2))
+        content = file.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+        assert read(content) == rows, content
+
+
+@pytest.mark.parametrize("name", ["data.csv", "data.jsonl", "data.json"])
+def test_a_damaged_file_gives_rows_or_a_data_error(name):
+    rng = random.Random(0)
+    clean = CLEAN if name == "data.csv" else '[{"text": "a", "n": [1, 2]},\n{"text": "é", "n": [3], "m": {"k": 1}}]'
+    outcomes = set()
+    for _ in range(400):
+        content = bytearray(clean.encode())
+        for _ in range(rng.randint(1, 4)):
+            start = rng.randrange(len(content))
+            content[start : start + rng.randint(0, 3)] = bytes(rng.choices(b'",;\n\r\t\0{}[]:1.e-\\ \xff\xc3', k=2))
+        try:
+            outcomes.add(bool(read(bytes(content), name)))
+        except DataError as error:
+            assert name in str(error)
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}

@@ -1,0 +1,107 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from trainersmith.tasks.cli import main, parse_options
+
+
+def run(capsys, line, *more):
+    code = main([*line.split(), *more])
+    out, err = capsys.readouterr()
+    return code, [json.loads(row) for row in out.splitlines()], err
+
+
+@pytest.fixture
+def config(saved, texts):
+    lines = ["task: text_generation", f"model_name: {saved['lm']}", f"train_dataset: {texts}", f"eval_dataset: {texts}"]
+    Path("config.yaml").write_text("\n".join([*lines, "output_dir: run", "max_steps: 9", "learning_rate: 1e-2"]))
+
+
+def test_help_and_the_tasks_need_no_torch():
+    script = (
+        "import sys; from trainersmith.tasks.cli import main; main(['--help']); main(['tasks']);"
+        "assert main(['train', '--task', 'nope']) == 2; assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    out = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert out.startswith("usage: trainersmith")
+    assert len([json.loads(line) for line in out.splitlines() if line.startswith("{")]) == 8
+
+
+def test_options_stay_text_unless_they_are_written_as_yaml():
+    words = ["a.yaml", "--do-eval", "--output_dir=007", "--pet_config.r", "16", "--read_options.delimiter", ","]
+    words += ["--metrics", "[f1, recall]", "--input_data", "[a: b", "-1", "--input_data", "c"]
+    assert parse_options(words) == (
+        "a.yaml",
+        {
+            "do_eval": True,
+            "output_dir": "007",
+            "pet_config": {"r": 16},
+            "read_options": {"delimiter": ","},
+            "metrics": ["f1", "recall"],
+            "input_data": ["[a: b", "-1", "c"],
+        },
+    )
+
+
+def test_each_command_prints_json_and_nothing_else(config, capsys):
+    code, (trained,), progress = run(capsys, "train config.yaml --max_steps 2 --do_eval")
+    assert (code, trained["global_step"]) == (0, 2) and "'loss'" in progress
+
+    _, (evaluated,), _ = run(capsys, "evaluate config.yaml --eval_checkpoint")
+    assert evaluated["eval_loss"] == pytest.approx(trained["eval_loss"])
+
+    _, (tuned,), _ = run(
+        capsys, "finetune config.yaml --finetune_checkpoint run --output_dir 2 --max_steps 1 --do_eval"
+    )
+    assert tuned["eval_loss"] < trained["eval_loss"]
+
+    line = "predict --task text_generation --predict_checkpoint run --max_new_tokens 2 --batch_size 5 --input_data"
+    _, rows, _ = run(capsys, line, "texts.txt")
+    assert len(rows) == 12 and len(rows[3]["prediction"]) <= 2
+    assert run(capsys, line, "row 3 of text")[1] == [rows[3]]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("trian", "Did you mean 'train'"),
+        ("train missing.yaml", "missing.yaml"),
+        ("train config.yaml extra", "--key value"),
+        ("train config.yaml --max_step 1", "Did you mean 'max_steps'"),
+        ("train config.yaml --max_steps", "whole number"),
+        ("train config.yaml --train_dataset", "must be a path"),
+        ("train config.yaml --train_dataset gone.csv", "no file or folder 'gone.csv'"),
+        ("train config.yaml --model", "must be an nn.Module"),
+        ("train config.yaml --output_dir texts.txt", "texts.txt"),
+        ("train config.yaml --resume_from_checkpoint", "no whole checkpoint"),
+        ("train config.yaml --resume_from_checkpoint a b", "must be"),
+        ("train --task text_generation", "train_dataset"),
+        ("predict config.yaml", "--input_data"),
+        ("predict config.yaml --input_data gone.csv", "gone.csv"),
+        ("predict config.yaml --input_data a --batch_size x", "whole number"),
+        ("train config.yaml --train_dataset \x1b[31mred.csv", "[31mred.csv"),
+        ("train config.yaml --loss \x1b[31m.py:f", "[31m"),
+    ],
+)
+def test_a_mistake_is_a_short_message_and_exit_code_2(config, capsys, line, message):
+    code, results, err = run(capsys, line)
+    last = err.splitlines()[-1]
+    assert (code, results) == (2, [])
+    assert last.startswith("trainersmith: ") and message in last and len(last) < 500 and "\x1b" not in last
+
+
+def test_two_processes_train_like_one_and_print_once(config, capsys):
+    settings = "config.yaml --max_steps 2 --optim sgd --save_strategy no"
+    run(capsys, f"train {settings} --output_dir alone")
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m trainersmith train"
+    command = [sys.executable, *f"{launch} {settings} --per_device_train_batch_size 4".split()]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    out = subprocess.check_output(command, env=environment, text=True, timeout=300)
+    assert json.loads(out)["global_step"] == 2
+    torch.testing.assert_close(load_file("run/model.safetensors"), load_file("alone/model.safetensors"))
