@@ -118,9 +118,8 @@ def main() -> None:
     options = parser.parse_args()
     results = {cls.__name__: trials(cls, options.kills, options.device) for cls in (LossTrainer, Trainer)}
 
-    print(
-        "\n| | Kills | During a save | Resumed exactly | Crashed | Ended with other weights |\n|---|---|---|---|---|---|"
-    )
+    print("\n| | Kills | During a save | Resumed exactly | Crashed | Ended with other weights |")
+    print("|---|---|---|---|---|---|")
     for name, counts in results.items():
         cells = " | ".join(str(counts[key]) for key in ("during a save", "exact", "crashed", "other weights"))
         print(f"| {name} | {options.kills} | {cells} |")

@@ -8,11 +8,14 @@ import os
 from pathlib import Path
 
 import torch
+from datasets import Dataset
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import T5Config, T5ForConditionalGeneration
 
 import trainersmith as ts
-from trainersmith import Term
+from trainersmith import Term, losses, models
 
 import tiny
 
@@ -121,6 +124,113 @@ def causal_lm_compiled(lm, **settings):
     return causal_lm(lm, torch_compile=True, torch_compile_backend="eager", **settings)
 
 
+def autoencoder_trainer(model_class, sizes, settings, **extra):
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(input_shape=(6,), **sizes))
+    return ts.AutoencoderTrainer(model, arguments(ts.AutoencoderArguments, **settings), **data(vectors(9, 6)), **extra)
+
+
+def autoencoder(lm, **settings):
+    return autoencoder_trainer(models.Autoencoder, {"hidden_sizes": [8], "latent_size": 3}, settings)
+
+
+def sparse_autoencoder(lm, **settings):
+    return autoencoder_trainer(models.SparseAutoencoder, {"latent_size": 32, "k": 2, "dead_after_steps": 1}, settings)
+
+
+def quantized_autoencoder(lm, **settings):
+    sizes = {"hidden_sizes": [8], "latent_size": 3, "codebook_size": 8}
+    return autoencoder_trainer(models.VectorQuantizedAutoencoder, sizes, settings)
+
+
+def noisy_vae(lm, **settings):
+    warming_up = losses.MSE() + losses.KL() * (lambda state: state.global_step / 4)
+    settings |= {"noise": "gaussian", "warmup_steps": 2}
+    return autoencoder_trainer(models.VariationalAutoencoder, {"hidden_sizes": [8]}, settings, loss=warming_up)
+
+
+def pairs():
+    return [{"prompt": text, "completion": answer} for text, answer in zip(WORDS, reversed(WORDS), strict=True)]
+
+
+def encoder_decoder(lm, **settings):
+    sizes = {"vocab_size": tiny.VOCAB, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    torch.manual_seed(0)
+    model = T5ForConditionalGeneration(T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=tiny.PAD))
+    args = arguments(ts.EncoderDecoderArguments, **settings)
+    return ts.EncoderDecoderTrainer(model, args, **data(pairs()), processing_class=tiny.tokenizer())
+
+
+def vowels(prompts, samples):
+    return [float(sum(map(sample.count, "aeiou"))) + len(set(sample)) for sample in samples]
+
+
+def text_loss(lm, **settings):
+    args = arguments(ts.TextLossArguments, num_samples=2, max_sample_length=5, **settings)
+    return ts.TextLossTrainer(lm(), args, **data(pairs()), processing_class=tiny.tokenizer(), text_loss=vowels)
+
+
+def with_vectors(rows):
+    return [row | {"prompt_embeds": vectors(1 + i % 3, 9, 5)[:, i].tolist()} for i, row in enumerate(rows)]
+
+
+def projector():
+    torch.manual_seed(0)
+    return nn.Linear(5, 16)
+
+
+def embeds(lm, **settings):
+    """In order, the second process's first batch has no vectors."""
+    args = arguments(ts.EmbedsArguments, train_sampling_strategy="sequential", **settings)
+    rows = with_vectors(pairs())
+    rows[2:4] = pairs()[2:4]
+    model = lm().requires_grad_(False)
+    return ts.EmbedsTrainer(model, args, **data(rows), processing_class=tiny.tokenizer(), prompt_encoder=projector())
+
+
+def with_set_completions(trainer_class):
+    """Each completion is the greedy one, cut and ended according to its row's place among all processes."""
+
+    class SetCompletions(trainer_class):
+        def generate_completions(self, model, batch):
+            greedy = super().generate_completions(model, batch)
+            places = enumerate(greedy, start=self.args.process_index * len(greedy))
+            return [[*(i for i in ids[: place % 4] if i != tiny.EOS), 3 + place, tiny.EOS] for place, ids in places]
+
+    return SetCompletions
+
+
+def reward(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+def grpo_trainer(trainer_class, model, rows, settings, **extra):
+    """One group of eight completions a step, shared between the processes."""
+    own = {"num_generations": 8, "num_generations_eval": 2, "max_completion_length": 5, "beta": 0.1}
+    args = arguments(ts.CustomGRPOConfig, **own | {"activation_checkpointing": False} | settings)
+    datasets = {name: Dataset.from_list(part) for name, part in data(rows).items()}
+    return trainer_class(model, reward, args, **datasets, processing_class=tiny.tokenizer(), **extra)
+
+
+def prompts():
+    return [{"prompt": text} for text in WORDS]
+
+
+def grpo(lm, **settings):
+    return grpo_trainer(with_set_completions(ts.CustomGRPOTrainer), lm(), prompts(), {"top_k": 1, **settings})
+
+
+def embeds_grpo(lm, **settings):
+    cls, rows = with_set_completions(ts.EmbedsGRPOTrainer), with_vectors(prompts())
+    return grpo_trainer(cls, lm(tied=True), rows, {"top_k": 1, **settings}, prompt_encoder=projector())
+
+
+def sampled_grpo(lm, **settings):
+    """It samples freely, every second step, and reaches a second epoch."""
+    rows, own = with_vectors(prompts()[:2]), {"steps_per_generation": 4}
+    return grpo_trainer(ts.EmbedsGRPOTrainer, lm(), rows, own | settings, prompt_encoder=projector())
+
+
 def weights_in(folder):
     weights = {name: value for file in Path(folder).glob("*.safetensors") for name, value in load_file(file).items()}
     assert weights
@@ -133,16 +243,17 @@ def run(job, folder, lm=new_lm, resumes=True, **settings):
     trainer.train()
     trainer.save_model(f"{folder}/trained")
     metrics = trainer.evaluate()
+    wrapper = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)
     result = {
         "engine": [
-            type(getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)).__name__,
+            "FSDP2" if isinstance(wrapper, FSDPModule) else type(wrapper).__name__,
             trainer.accelerator.num_processes,
         ],
         "logs": [_figures(log) for log in trainer.state.log_history if "loss" in log],
         "metrics": _figures(metrics),
     }
     if trainer.is_deepspeed_enabled:
-        result["engine"].append(trainer.model_wrapped.zero_optimization_stage())
+        result["engine"].append(wrapper.zero_optimization_stage())
     if job in (loss, stream):
         result["predictions"] = trainer.predict(trainer.eval_dataset).predictions
     if resumes:

@@ -28,7 +28,7 @@ def shards_parameters(trainer: Trainer) -> bool:
     """Whether each call of a layer is a collective, so that every process must make the same calls."""
     if trainer.is_deepspeed_enabled:
         return bool(trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
-    return bool(trainer.is_fsdp_enabled or getattr(trainer.model, "is_distributed_loading_by_transformers", False))
+    return bool(trainer.is_fsdp_enabled or is_sharded_at_load(trainer.model))
 
 
 def inside_forward(model: nn.Module, work: Callable[[nn.Module], tuple[Any, Result]]) -> tuple[Any, Result]:
@@ -109,3 +109,8 @@ class _RootHooks:
 def is_engine_hook(hook: Callable[..., Any]) -> bool:
     """Whether FSDP or DeepSpeed registered this forward hook."""
     return (getattr(hook, "__module__", None) or "").startswith(_ENGINE_PACKAGES)
+
+
+def is_sharded_at_load(model: nn.Module | None) -> bool:
+    """Whether `from_pretrained(distributed_config=...)` has sharded the model."""
+    return bool(getattr(model, "is_distributed_loading_by_transformers", False))

@@ -14,18 +14,17 @@ import jobs
 import tiny
 
 HERE = Path(__file__).parent
-LANGUAGE = ["own_loss", "causal_lm", "causal_lm_tied"]
-JOBS = {
-    "ddp": ["loss", "stream", "compiled", "nan_on_one_process", *LANGUAGE, "causal_lm_compiled"],
-    "zero2": ["loss", "nan_on_one_process", *LANGUAGE],
-    "zero3": ["loss", "nan_on_one_process", *LANGUAGE],
-    "fsdp2": LANGUAGE,
-}
+LANGUAGE = ["own_loss", "causal_lm", "causal_lm_tied", "embeds", "grpo", "embeds_grpo"]
+ON_ZERO = ["loss", "nan_on_one_process", "autoencoder", *LANGUAGE]
+ON_DDP = ["stream", "compiled", "causal_lm_compiled", "sparse_autoencoder", "encoder_decoder", *ON_ZERO]
+JOBS = {"ddp": ON_DDP, "zero2": ON_ZERO, "zero3": ON_ZERO, "fsdp2": LANGUAGE}
+# Two processes draw other random numbers than one, so these are only resumed.
+RANDOM = ["sigterm_on_one_process", "noisy_vae", "quantized_autoencoder", "text_loss", "sampled_grpo"]
 WRAPPERS = {
     "ddp": ["DistributedDataParallel", 2],
     "zero2": ["DeepSpeedEngine", 2, 2],
     "zero3": ["DeepSpeedEngine", 2, 3],
-    "fsdp2": ["FSDPLlamaForCausalLM", 2],
+    "fsdp2": ["FSDP2", 2],
 }
 
 
@@ -107,7 +106,7 @@ def test_two_processes_train_and_evaluate_like_one(engine, job, two):
             np.testing.assert_allclose(result["predictions"], expected["predictions"], atol=1e-5)
 
 
-@cases({engine: [*JOBS[engine], "dropout", "sigterm_on_one_process"] for engine in ("ddp", "zero2", "zero3")})
+@cases({engine: [*JOBS[engine], *RANDOM] for engine in ("ddp", "zero2", "zero3")})
 def test_two_processes_resume_to_the_same_bits(engine, job, two):
     folder, results = two
     torch.testing.assert_close(jobs.weights_in(folder / "resumed"), jobs.weights_in(folder / "trained"), rtol=0, atol=0)

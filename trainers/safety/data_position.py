@@ -37,8 +37,9 @@ class DataPosition:
             self.epoch_ended, self.batches = False, 0
         if self.batches == 0:
             self.at_epoch_start = _random_state()
-        for _ in range(count):
-            state = _random_state()
+        for left in reversed(range(count)):
+            # A checkpoint can only follow a step's last batch. Where the epoch ends sooner, no batch was built ahead.
+            state = None if left else _random_state()
             try:
                 batch = next(batches)
             except StopIteration:
@@ -47,7 +48,8 @@ class DataPosition:
             yield batch
 
     def save(self, folder: Path, process: int) -> None:
-        torch.save({"format_version": FORMAT_VERSION, **vars(self)}, _file(folder, process))
+        states = {name: _without_numpy(getattr(self, name)) for name in ("at_epoch_start", "before_last_batch")}
+        torch.save({"format_version": FORMAT_VERSION, **vars(self), **states}, _file(folder, process))
 
     @classmethod
     def load(cls, folder: Path, process: int) -> "DataPosition | None":
@@ -100,7 +102,8 @@ def _workers_draw(loader: DataLoader[Any]) -> bool:
     loader.collate_fn([loader.dataset[0]])
     after = _random_state()
     _set_random_state(before)
-    return before[0] != after[0] or before[1][1:] != after[1][1:] or not torch.equal(before[2], after[2])
+    same_numpy = all(map(np.array_equal, before[1], after[1]))
+    return not (before[0] == after[0] and same_numpy and torch.equal(before[2], after[2]))
 
 
 def _file(folder: Path, process: int) -> Path:
@@ -108,9 +111,15 @@ def _file(folder: Path, process: int) -> Path:
 
 
 def _random_state() -> RandomState:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _without_numpy(state: RandomState | None) -> RandomState | None:
     """In types that `weights_only` loading accepts."""
-    name, keys, *rest = np.random.get_state()
-    return random.getstate(), (name, np.asarray(keys).tolist(), *rest), torch.get_rng_state()
+    if state is None:
+        return None
+    name, keys, *rest = state[1]
+    return state[0], (name, np.asarray(keys).tolist(), *rest), state[2]
 
 
 def _set_random_state(state: RandomState | None) -> None:

@@ -46,13 +46,20 @@ class FrozenModules:
             return False
         if isinstance(module, GradientCheckpointingLayer):
             self._replace(module, "_gradient_checkpointing_func", partial(checkpoint_in_eval, checkpoint, module))
+            # A pass without gradients bypasses that function.
+            for name, value in list(vars(module).items()):
+                if "dropout" in name and isinstance(value, float):
+                    self._replace(module, name, 0.0)
             return True
+        if getattr(getattr(module, "config", None), "use_cache", False):
+            # Only train mode turns the cache off, and a layer that is recomputed would add to it twice.
+            self._replace(module.config, "use_cache", False)
         # A model without such layers checkpoints in its own forward, and only in train mode.
         return not any(isinstance(child, GradientCheckpointingLayer) for child in module.modules())
 
-    def _replace(self, module: nn.Module, name: str, value: object) -> None:
-        self._undo.callback(setattr, module, name, getattr(module, name))
-        setattr(module, name, value)
+    def _replace(self, owner: object, name: str, value: object) -> None:
+        self._undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
 
 
 def frozen_parts(module: nn.Module) -> Iterator[nn.Module]:

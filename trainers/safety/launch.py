@@ -2,10 +2,13 @@
 
 import logging
 import os
+from typing import Any
 
+from torch.distributed.fsdp import FSDPModule
 from transformers import Trainer
 
 from ...errors import SettingError
+from ..engine import is_sharded_at_load
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +28,9 @@ def check_launch(trainer: Trainer) -> None:
         if size > 1:
             raise SettingError(f"{name} (size {size}) isn't supported: {reason}. Use DDP, FSDP2 or DeepSpeed ZeRO.")
 
+    if is_sharded_at_load(trainer.model):
+        _check_sharded(trainer.model, trainer.args.load_best_model_at_end)
+
     launched = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
     if launched > 1 and trainer.accelerator.num_processes == 1:
         raise SettingError(
@@ -35,4 +41,18 @@ def check_launch(trainer: Trainer) -> None:
         logger.warning(
             "fsdp is set, but accelerate runs plain DDP on this device. To shard the model, load it with "
             "from_pretrained(..., distributed_config=DistributedConfig(fsdp_size=...))."
+        )
+
+
+def _check_sharded(model: Any, loads_best_model: bool) -> None:
+    if loads_best_model:
+        raise SettingError(
+            "load_best_model_at_end can't load into a model sharded by DistributedConfig. Unset it, keep "
+            "metric_for_best_model, and pass trainer.state.best_model_checkpoint to from_pretrained afterwards."
+        )
+    if hasattr(model, "embed_prompt") and not isinstance(table := model.get_input_embeddings(), FSDPModule):
+        name = next(name for name, module in model.lm.named_modules() if module is table)
+        raise SettingError(
+            "A prompt is embedded before the language model runs, but this one's embedding is whole only while it "
+            f'runs. Shard it apart: DistributedConfig(..., fsdp_plan={{"{name}": "keep_full_weight"}}).'
         )

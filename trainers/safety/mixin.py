@@ -4,18 +4,22 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
 from ...errors import DataError, SettingError
 from ..arguments import SafetySettings, with_defaults
-from ..engine import unwrap
+from ..engine import is_sharded_at_load, unwrap
+from ..signatures import extends
 from .empty_data import naming_empty_stream, no_rows, require_rows
 from .first_steps import FirstSteps
+from .foreign_config import config_for_upstream
 from .frozen import FrozenModules
 from .launch import check_launch
 from .model_checks import check_registration
 from .non_finite import StepGuard
 from .resumable import ResumableTrainer
+from .sharding import shard_with_its_part, share_tied_shards
 
 
 class SafeTrainer(ResumableTrainer):
@@ -27,6 +31,11 @@ class SafeTrainer(ResumableTrainer):
     _guard: StepGuard | None = None
     _loss_before_step: Tensor | None = None
 
+    @extends(Trainer.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as self._setting_up:
+            super().__init__(*args, **kwargs)
+
     @property
     def _safety(self) -> SafetySettings:
         return with_defaults(self.args, SafetySettings)
@@ -35,6 +44,10 @@ class SafeTrainer(ResumableTrainer):
         """What this process saw go wrong in a step that is being skipped, as a sentence, or "" if it saw nothing."""
         return ""
 
+    def create_accelerator_and_postprocess(self) -> None:
+        shard_with_its_part(self.model)
+        super().create_accelerator_and_postprocess()
+
     def _validate_args(self) -> None:
         super()._validate_args()
         check_launch(self)
@@ -42,6 +55,20 @@ class SafeTrainer(ResumableTrainer):
             raise SettingError(f"max_skipped_steps is {self._safety.max_skipped_steps}. Set it to 1 or more.")
         if self.args.enable_jit_checkpoint and self.args.save_only_model:
             raise SettingError("enable_jit_checkpoint needs the optimizer's state to resume. Unset save_only_model.")
+        self._setting_up.enter_context(config_for_upstream(self.model, self.processing_class))
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Train as `Trainer.train` does. With `resume_from_checkpoint=True`, go on from the newest whole checkpoint."""
+        with self._setting_up:
+            self._setting_up.enter_context(config_for_upstream(self.model, self.processing_class))
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        model = super().call_model_init(trial)
+        shard_with_its_part(model)
+        if getattr(self, "is_in_train", False):
+            self._setting_up.enter_context(config_for_upstream(model, self.processing_class))
+        return model
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         if self._safety.run_checks:
@@ -58,6 +85,8 @@ class SafeTrainer(ResumableTrainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
         model = unwrap(self.model)
+        if is_sharded_at_load(model):
+            share_tied_shards(model)
         self._first_steps = FirstSteps(model) if self._safety.run_checks else None
         self._frozen = FrozenModules(model) if self._safety.keep_frozen_in_eval else None
         self._guard = StepGuard(model, self.accelerator, self._skips, self._safety.max_skipped_steps)
@@ -72,6 +101,7 @@ class SafeTrainer(ResumableTrainer):
     # One step
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        self._setting_up.close()
         with naming_empty_stream("train_dataset"):
             batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
         if self._guard:

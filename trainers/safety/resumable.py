@@ -12,18 +12,19 @@ from typing import Any
 from accelerate.utils import gather_object
 from safetensors import SafetensorError
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput, has_length
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput, has_length, unwrap_peft_model
 
 from ...errors import CheckpointError, SettingError
-from ..engine import unwrap
+from ..engine import is_sharded_at_load, unwrap
 from . import checkpoints, staging
 from .data_position import DataPosition, ResumedLoader
 from .non_finite import SkipCount
 from .preemption import Preemption
-from .weights import load_weights, unshared, weight_files
+from .weights import PROMPT_ENCODER_NAME, learns_prompt, load_weights, save_prompt_encoder, unshared, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -107,9 +108,21 @@ class ResumableTrainer(Trainer):
         if not self._staging:
             super()._push_from_checkpoint(checkpoint_folder)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save as `Trainer.save_model` does."""
+        model = unwrap(self.model)
+        if not is_sharded_at_load(model) or isinstance(unwrap_peft_model(model), PreTrainedModel):
+            super().save_model(output_dir, _internal_call)
+            return
+        # `save_pretrained` gathers the shards of a transformers model. Nothing does for a module around one.
+        options = StateDictOptions(full_state_dict=True, cpu_offload=not self.args.save_on_each_node)
+        self._save(output_dir, get_model_state_dict(model, options=options))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         model = unwrap(self.model)
-        if self.args.should_save and not (hasattr(model, "peft_config") or self._is_sharded_at_load):
+        if self.args.should_save and not (hasattr(model, "peft_config") or is_sharded_at_load(self.model)):
             # `save_pretrained` deals with the ties that the model declares, and refuses any other.
             declared = getattr(model, "all_tied_weights_keys", ()) if isinstance(model, PreTrainedModel) else ()
             given = model.state_dict() if state_dict is None else state_dict
@@ -117,17 +130,18 @@ class ResumableTrainer(Trainer):
             if any(saveable[name] is not value for name, value in given.items()):
                 state_dict = saveable
         super()._save(output_dir, state_dict)
+        if self.args.should_save and learns_prompt(model):
+            save_prompt_encoder(state_dict or model.state_dict(), Path(output_dir or str(self.args.output_dir)))
 
     # Resuming
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        """Train as `Trainer.train` does. With `resume_from_checkpoint=True`, go on from the newest whole checkpoint."""
         if resume_from_checkpoint:
             resume_from_checkpoint = str(self._checkpoint_to_resume(resume_from_checkpoint))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _checkpoint_to_resume(self, request: bool | str | os.PathLike[str]) -> Path:
-        if self._is_sharded_at_load:
+        if is_sharded_at_load(self.model):
             raise SettingError(
                 "A model sharded by DistributedConfig can't resume, as transformers doesn't save its optimizer. Start "
                 "a new run from the checkpoint with from_pretrained, or shard with DeepSpeed or fsdp=True."
@@ -167,7 +181,9 @@ class ResumableTrainer(Trainer):
             super()._load_best_model()
 
     def _loads_plainly(self, folder: str) -> bool:
-        return not (self.is_deepspeed_enabled or self.is_fsdp_enabled) and bool(weight_files(Path(folder)))
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            return False
+        return bool(weight_files(Path(folder))) or (Path(folder) / PROMPT_ENCODER_NAME).exists()
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         checkpoint = kwargs.get("resume_from_checkpoint")
@@ -272,10 +288,6 @@ class ResumableTrainer(Trainer):
     def _preemption(self) -> Preemption | None:
         callback: Any = self.pop_callback(JITCheckpointCallback)
         return Preemption(callback.jit_manager) if callback else None
-
-    @property
-    def _is_sharded_at_load(self) -> bool:
-        return bool(getattr(self.model, "is_distributed_loading_by_transformers", False))
 
     def _progress(self) -> tuple[int, bool]:
         return self.state.global_step, self._position is not None and self._position.epoch_ended

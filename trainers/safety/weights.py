@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import id_tensor_storage
@@ -27,6 +27,8 @@ from .first_steps import abridged
 
 logger = logging.getLogger(__name__)
 
+PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"
+
 
 def unshared(state_dict: Mapping[str, Tensor], keep_tied: Collection[str] = ()) -> dict[str, Tensor]:
     """`state_dict` as safetensors can save it: each name but those in `keep_tied` has contiguous memory of its own.
@@ -41,6 +43,18 @@ def unshared(state_dict: Mapping[str, Tensor], keep_tied: Collection[str] = ()) 
         if users[id_tensor_storage(tensor)] > 1 or not tensor.is_contiguous()
     }
     return {**state_dict, **copies}
+
+
+def learns_prompt(model: nn.Module) -> bool:
+    """Whether `model` is a PEFT model with virtual tokens."""
+    return hasattr(model, "peft_config") and hasattr(model, "prompt_encoder")
+
+
+def save_prompt_encoder(state_dict: Mapping[str, Tensor], folder: Path) -> None:
+    """PEFT saves only the output of a prompt encoder, which is enough to generate with but not to train on."""
+    prefix = "prompt_encoder."
+    weights = {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
+    save_file(unshared(weights), folder / PROMPT_ENCODER_NAME, metadata={"format": "pt"})
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -93,6 +107,12 @@ def _load_adapter(model: nn.Module, file: Path) -> None:
     missing = sorted(get_peft_model_state_dict(model, save_embedding_layers=False).keys() - saved.keys())
     if missing:
         raise CheckpointError(f"{file} lacks the keys {abridged(missing)}. Apply the PEFT config that was saved.")
+    encoder, whole = getattr(model, "prompt_encoder", None), file.with_name(PROMPT_ENCODER_NAME)
+    weights = _read(_intact(whole)) if encoder is not None and whole.exists() else {}
+    # Loaded for inference, the model has no network in its prompt encoder, and takes that network's output.
+    if encoder is not None and weights.keys() == encoder.state_dict().keys() and "default.embedding.weight" in weights:
+        _load_into(encoder, weights, whole)
+        saved["prompt_embeddings"] = weights["default.embedding.weight"]
     set_peft_model_state_dict(model, saved)
 
 

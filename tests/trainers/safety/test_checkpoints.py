@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, PromptEncoderConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoModelForCausalLM, Trainer
@@ -21,6 +21,7 @@ import tiny
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "lr_scheduler_type": "linear"}
 FILES = ["model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth", "trainer_state.json"]
+VIRTUAL_TOKENS = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2, "encoder_hidden_size": 8}
 TEXT = [{"input_ids": [3 + i, 4, 5], "labels": [3 + i, 4, 5]} for i in range(6)]
 
 
@@ -171,8 +172,10 @@ def undeclared_tie():
         lambda: tiny.lm("mixtral", num_local_experts=2),
         undeclared_tie,
         lambda: get_peft_model(tiny.lm(), LoraConfig(target_modules=["q_proj"], lora_dropout=0.2)),
+        lambda: get_peft_model(tiny.lm(), PromptEncoderConfig(**VIRTUAL_TOKENS)),
+        lambda: get_peft_model(tiny.lm(), PrefixTuningConfig(**VIRTUAL_TOKENS, prefix_projection=True)),
     ],
-    ids=["tied head", "renamed on saving", "undeclared tie", "peft"],
+    ids=["tied head", "renamed on saving", "undeclared tie", "lora", "p-tuning", "projected prefix"],
 )
 def test_pretrained_models_resume_and_load(build, caplog):
     whole = faulty.trained(build(), TEXT, **SAVING)

@@ -59,7 +59,8 @@ class Prefixed(nn.Module):
         self.shift = nn.Parameter(torch.linspace(-1, 1, 16))
 
     def forward(self, labels):
-        return self.lm(inputs_embeds=self.lm.get_input_embeddings()(labels) + self.shift, labels=labels)
+        embeds = self.lm.get_input_embeddings()(labels) + self.shift
+        return self.lm(inputs_embeds=embeds, attention_mask=labels != tiny.PAD, labels=labels)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "opt"])
@@ -67,7 +68,7 @@ def test_a_frozen_model_still_checkpoints_its_activations_and_has_no_dropout(fam
     # OPT's layer reads its own `training` flag for dropout, as well as for checkpointing.
     dropout = {"resid_pdrop": 0.5} if family == "gpt2" else {"dropout": 0.5, "ffn_dim": 32, "word_embed_proj_dim": 16}
     model = Prefixed(tiny.lm(family, **dropout))
-    labels = torch.tensor([[3, 4, 5, 6]])
+    labels = torch.tensor([[3, 4, 5, 6, tiny.PAD]])
     expected = tiny.gradient_of(lambda model: model.eval()(labels).loss, model)
     model.lm.activation_checkpointing_enable()
     layers = model.lm.transformer.h if family == "gpt2" else model.lm.model.decoder.layers
@@ -75,3 +76,15 @@ def test_a_frozen_model_still_checkpoints_its_activations_and_has_no_dropout(fam
     trainer = faulty.trainer(model, [{"labels": labels[0]}], max_steps=1, optim="sgd", learning_rate=1.0)
     tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
     assert calls == [False, False]
+    assert model.lm.config.use_cache
+
+
+def test_a_frozen_model_that_checkpoints_has_no_dropout_in_a_pass_without_gradients():
+    model = Prefixed(tiny.lm("opt", dropout=0.5, ffn_dim=32, word_embed_proj_dim=16))
+    labels = torch.tensor([[3, 4, 5, 6]])
+    expected, seen = model.eval().lm(labels).logits, []
+    model.lm.activation_checkpointing_enable()
+    model.register_forward_pre_hook(torch.no_grad()(lambda *_: seen.append(model.lm(labels).logits)))
+    faulty.trained(model, [{"labels": labels[0]}], max_steps=1)
+    torch.testing.assert_close(seen, [expected])
+    assert model.lm.model.decoder.layers[0].dropout == 0.5
