@@ -44,6 +44,23 @@ class Wrapper(nn.Module):
         return self.lm.generate(**kwargs)
 
 
+class Forwarding(nn.Module):
+    """Passes for the model inside it, whose `generate` knows nothing of the wrapper's bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.lm, self.bias = tiny.lm(), nn.Parameter(torch.randn(tiny.VOCAB))
+
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("lm"), name)
+
+    def forward(self, input_ids, attention_mask):
+        return self.lm(input_ids, attention_mask=attention_mask).logits + self.bias
+
+
 class Biased(LlamaForCausalLM):
     """Adds to the embeddings and to the logits, by amounts that start at zero."""
 

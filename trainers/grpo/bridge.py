@@ -5,7 +5,8 @@ know nothing of it.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from trl import GRPOTrainer
-from trl.models import unwrap_model_for_generation
+from trl.models.utils import unwrap_model_for_generation
+from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from ...errors import DataError, LossError, SettingError
@@ -25,7 +26,9 @@ from ..language.dropout import evaluating, without_dropout
 from ..language.sampling import Completions, is_full_precision
 from ..lending import lent
 from ..safety.mixin import SafeTrainer
-from .cycle import PLACE, MicroBatch, load_cycle, padded_log_probs, save_cycle, with_groups_together
+from .cycle import PLACE, MicroBatch, load_cycle, save_cycle, with_groups_together
+from .evaluation import Evaluation
+from .gap import SAMPLED, gap_sum_and_count, padded_log_probs
 from .policy import checkpointing_switches, expected_attributes, transformers_models
 from .reference import FrozenPolicy
 from .rows import ROW_NUMBER, NumberedRows, PromptOrder, Prompts
@@ -33,18 +36,22 @@ from .scores import Scores, Sequences
 
 logger = logging.getLogger(__name__)
 
-_SAMPLED = "trainersmith.sampled_log_probs"
 
-
-class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
+class Bridge(SafeTrainer, GRPOTrainer):
     """`GRPOTrainer`, sampling through `_sample` and scoring through `_score`."""
 
-    _buffered_inputs: list[MicroBatch] | None
+    args: Any
+    model: Any
+    train_dataset: Any
+    num_generations: int
+    num_generations_eval: int
+    _signature_columns: Any
+    _buffered_inputs: Any
     _step: int
     # The rows being generated for, and those that the buffered micro-batches came from.
-    _prompts: Prompts
+    _prompts: Prompts | None = None
     _cycle_prompts: Prompts | None = None
-    # While the loss is computed, its micro-batch.
+    # What the loss is computed on. None during generation, where TRL scores all the rows in order.
     _micro_batch: MicroBatch | None = None
     # From the start of a round of generation until TRL has split it.
     _first_turn: Completions | None = None
@@ -53,6 +60,7 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
     _window_start = 0
     _order: PromptOrder | None = None
     _newest_order: PromptOrder | None = None
+    _evaluation: Evaluation | None = None
     _warned_of_gap = False
 
     def _sample(self, prompt_ids: list[list[int]], prompts: Prompts | None) -> Completions:
@@ -81,7 +89,7 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
     # Data
 
     def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()
+        super()._set_signature_columns_if_needed()  # type: ignore[no-untyped-call]
         self._signature_columns = list(dict.fromkeys([*self._signature_columns, "prompt_embeds", ROW_NUMBER]))
 
     def _get_dataloader(self, dataset: Any, description: str, *args: Any, **kwargs: Any) -> Any:
@@ -124,8 +132,12 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
     # Generation
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
+        if isinstance(generation_batch, Mapping):
+            # Already collated, so only to be moved to the device.
+            return self._prepare_input(generation_batch)
         if not self.model.training:
-            return super()._prepare_inputs(generation_batch)
+            self._micro_batch = super()._prepare_inputs(generation_batch)
+            return self._micro_batch
         if self._buffered_inputs and self._cycle_prompts is None:
             # After a resume. The loader repeats a generation batch for every step of its cycle.
             self._cycle_prompts = self._read_prompts(generation_batch)
@@ -137,7 +149,7 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
             if self._may_regroup(generated):
                 self._buffered_inputs = with_groups_together(generated, self._buffered_inputs, self._optimizer_steps())
                 inputs = self._buffered_inputs[self._step % self.args.steps_per_generation]
-        self._prompts = self._cycle_prompts
+        self._prompts, self._micro_batch = self._cycle_prompts, inputs
         return inputs
 
     def _may_regroup(self, generated: MicroBatch) -> bool:
@@ -161,18 +173,20 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
         return super().get_batch_samples(*args, **kwargs)
 
     def _generate_and_score_completions(self, inputs: Sequence[Any]) -> MicroBatch:
-        self._prompts, self._first_turn = self._read_prompts(inputs), None
-        with lent(self.model, **checkpointing_switches(self.model)):
+        self._prompts, self._first_turn, self._micro_batch = self._read_prompts(inputs), None, None
+        with lent(self.model, **checkpointing_switches()):
             output: MicroBatch = super()._generate_and_score_completions(self._prompts.rows)
         ids = output["completion_ids"]
         known = self._first_turn and self._first_turn.log_probs
-        output[_SAMPLED] = output.get("sampling_per_token_logps", padded_log_probs(known or [None] * len(ids), ids))
+        output[SAMPLED] = output.get("sampling_per_token_logps", padded_log_probs(known or [None] * len(ids), ids))
         output[PLACE] = torch.arange(len(ids), device=ids.device)
+        if self._evaluation is not None:
+            self._evaluation.mask_repeats(output, self.accelerator.gather)
         self._generated = dict(output)
         return output
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
-        ids = self._prompt_ids(self._prompts)
+        ids = self._prompts and self._prompt_ids(self._prompts)
         return super()._tokenize_prompts(prompts) if ids is None else (ids, None, {})
 
     def _generate_single_turn(
@@ -180,8 +194,9 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
     ) -> Any:
         if images is not None or self.use_vllm or self.use_transformers_continuous_batching:
             self._require_stock("images" if images is not None else "vLLM or continuous batching")
+            generate: Any = super()._generate_single_turn
             with evaluating(self.model):
-                return super()._generate_single_turn(prompt_ids, images, multimodal_fields, *args, **kwargs)
+                return generate(prompt_ids, images, multimodal_fields, *args, **kwargs)
         completions = self._sample(prompt_ids, self._prompts if self._first_turn is None else None)
         self._first_turn = self._first_turn or completions
         return completions.ids, None, None
@@ -198,7 +213,7 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
         rewards: Tensor = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        if rewards.isinf().any():
+        if self._prompts is not None and rewards.isinf().any():
             row, function = rewards.isinf().nonzero()[0].tolist()
             rows = gather_object([(self._prompts.describe(place), text) for place, text in enumerate(completions)])
             raise LossError(
@@ -206,6 +221,9 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
                 f"for {rows[row][0]}, with the completion {rows[row][1]!r:.80}. Return a finite number, or None to "
                 "leave the completion unscored."
             )
+        if self._evaluation is not None:
+            lengths = self.accelerator.gather(torch.tensor(list(map(len, completion_ids_list)), device=rewards.device))
+            self._evaluation.unscore_repeats(rewards, self.reward_func_names, None if self.tools else lengths)
         return rewards
 
     # Scoring
@@ -234,17 +252,17 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
                 arguments = (input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, compute_aux_loss)
                 scores = Scores(*super()._get_per_token_logps_and_entropies(model, *arguments, **extras))
             else:
-                places = range(len(input_ids)) if self._micro_batch is None else self._places(len(input_ids))
+                places = self._micro_batch.get(PLACE) if self._micro_batch else None
                 sequences = Sequences.split(input_ids, attention_mask, logits_to_keep, self._prompts, places)
                 parts = sequences.chunks(batch_size or len(input_ids))
                 scores = Scores.join([self._score(model, part, compute_entropy, compute_aux_loss) for part in parts])
-        if self._micro_batch is not None:
+
+        if (until_end := self._until_step_ends) is not None and scores.log_probs.requires_grad:
+            # The backward pass may run checkpointed code again. Until it starts, TRL reads `model.training`.
+            scores.log_probs.register_hook(lambda _: until_end.enter_context(without_dropout(model)))
+        if self._micro_batch is not None and compute_entropy:
             self._log_gap(self._micro_batch, scores.log_probs.detach())
         return scores
-
-    def _places(self, rows: int) -> Sequence[int]:
-        batch = self._micro_batch or {}
-        return list(batch[PLACE].tolist()) if PLACE in batch else range(rows)
 
     @contextmanager
     def _with_fused_head(self, model: nn.Module) -> Iterator[None]:
@@ -253,13 +271,9 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
             add_fused_lm_head(base, self.temperature, self.args.cast_lm_head_to_fp32, ("log_probs", "entropy"))
             yield
 
-    def _compute_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor:
-        with lent(self, _micro_batch=inputs):
-            loss: Tensor = super()._compute_loss(model, inputs)
-        if (stack := self._until_step_ends) is not None and loss.requires_grad:
-            # The backward pass may run checkpointed code again. Until it starts, `model.training` means "training".
-            loss.register_hook(lambda _: stack.enter_context(without_dropout(model)))
-        return loss
+    def compute_loss(self, model: nn.Module, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Any:
+        self._micro_batch = inputs
+        return super().compute_loss(model, inputs, *args, **kwargs)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         with ExitStack() as stack, lent(self, _until_step_ends=stack):
@@ -268,12 +282,7 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
 
     def _log_gap(self, batch: MicroBatch, log_probs: Tensor) -> None:
         """Log how far scoring is from the sampler at the same weights, in nats a token."""
-        if _SAMPLED not in batch:
-            return
-        mask = batch["completion_mask"] * batch.get("tool_mask", 1)
-        gaps = (batch[_SAMPLED][:, : mask.shape[1]] - batch.get("old_per_token_logps", log_probs)).abs()
-        known = mask.bool() & ~gaps.isnan()
-        total, count = self.accelerator.reduce(torch.stack([gaps.where(known, 0).sum(), known.sum()]), "sum").tolist()
+        total, count = self.accelerator.reduce(gap_sum_and_count(batch, log_probs), "sum").tolist()
         if not count:
             return
         gap = total / count
@@ -289,6 +298,26 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
                 "run the same forward, or remove it."
             )
 
+    # Evaluation
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        is_numbered = isinstance(dataloader.dataset, NumberedRows)
+        rows = len(dataloader.dataset) * self.num_generations_eval if is_numbered else math.inf
+        evaluation = Evaluation(rows, self.accelerator.process_index, self.accelerator.num_processes)
+        with lent(self, _evaluation=evaluation):
+            output: Any = super().evaluation_loop(dataloader, *args, **kwargs)
+        loss = evaluation.finish(self._metrics["eval"])
+        output.metrics.update({name: loss for name in output.metrics if name.endswith("_loss")})
+        return output
+
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        self._evaluation.begin_batch(len(inputs))
+        output = super().prediction_step(model, inputs, *args, **kwargs)
+        self._evaluation.end_batch(output[0], self.loss_type, self._metrics["eval"])
+        return output
+
     # Checkpoints
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
@@ -301,7 +330,7 @@ class Bridge(SafeTrainer, GRPOTrainer):  # type: ignore[misc]
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self._order is not None:
             self._order.go_to(kwargs["epoch"])
-        super()._run_epoch(*args, **kwargs)
+        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _batch_layout(self) -> list[int]:
         sizes = (self.args.per_device_train_batch_size, self.args.steps_per_generation, self.num_iterations)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 import torch
-from transformers.utils import is_torch_bf16_gpu_available
-from trl import GRPOConfig
+from transformers.utils.import_utils import is_torch_bf16_gpu_available
+from trl.trainer.grpo_config import GRPOConfig
 
 from ..arguments import SafetySettings, setting
 
 
 @dataclass
-class CustomGRPOConfig(SafetySettings, GRPOConfig):  # type: ignore[misc]
+class CustomGRPOConfig(SafetySettings, GRPOConfig):
     """`GRPOConfig` with the settings of `CustomGRPOTrainer`. It defaults to bf16 only on an accelerator that has it."""
 
     generate_returns_prompt: bool | None = setting(
@@ -20,14 +20,14 @@ class CustomGRPOConfig(SafetySettings, GRPOConfig):  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         on_cpu = self.use_cpu or not torch.accelerator.is_available()
-        if self.bf16 is None and (on_cpu or not _has_bf16()):  # type: ignore[has-type]
+        if self.bf16 is None and (on_cpu or not _has_bf16()):
             self.bf16 = False
         if on_cpu:
             self.dataloader_pin_memory = False
-        super().__post_init__()
+        super().__post_init__()  # type: ignore[no-untyped-call]
 
 
 def _has_bf16() -> bool:
     if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(is_torch_bf16_gpu_available())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
-from trl import GRPOTrainer
+from trl.trainer.grpo_trainer import GRPOTrainer
 
 from ...errors import DataError, ModelError, SettingError
 from ..arguments import with_defaults
@@ -26,7 +26,7 @@ from ..signatures import extends
 from .config import CustomGRPOConfig
 from .policy import check_policy, checkpointing_enabler, expected_attributes, model_name, transformers_models
 from .referenced import ReferencedTrainer
-from .rows import Prompts, dataset_for_trl, runs_of_equal_rows
+from .rows import Prompts, check_tokens, dataset_for_trl, runs_of_equal_rows
 from .scores import Scores, Sequences
 
 _STOCK_ONLY_SETTINGS = ("use_vllm", "use_transformers_continuous_batching", "cast_lm_head_to_fp32")
@@ -45,7 +45,7 @@ class CustomGRPOTrainer(ReferencedTrainer):
     """
 
     _prompt_argument = "input_ids"
-    _sampled: Completions | None = None
+    _sampled: Completions
     _synced = False
 
     @extends(GRPOTrainer.__init__)
@@ -115,12 +115,8 @@ class CustomGRPOTrainer(ReferencedTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train as `GRPOTrainer.train` does."""
-        attributes = checkpointing_enabler(self.model)
-        if hasattr(self.model, "config"):
-            # `Trainer` takes any `config` for one of transformers', and writes the tokenizer's special tokens to it.
-            attributes |= expected_attributes(self.model)
         with ExitStack() as self._until_loop_starts:
-            self._until_loop_starts.enter_context(lent(self.model, **attributes))
+            self._until_loop_starts.enter_context(lent(self.model, **checkpointing_enabler(self.model)))
             return super().train(*args, **kwargs)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -157,10 +153,10 @@ class CustomGRPOTrainer(ReferencedTrainer):
 
     def _check_prompts(self, prompts: Prompts) -> None:
         for place, row in enumerate(prompts.rows):
-            if self.environment_factories is None and not (isinstance(row.get("prompt"), str | list) and row["prompt"]):
+            if self.environment_factories is None and row.get("prompt") is None:
                 raise DataError(
-                    f"There is no text or chat in the `prompt` of {prompts.describe(place)}, whose columns are "
-                    f"{sorted(row)}. Give every row one. For `prompt_embeds`, use EmbedsGRPOTrainer."
+                    f"There is no `prompt` in {prompts.describe(place)}, whose columns are {sorted(row)}. Give every "
+                    "row text or a chat. For `prompt_embeds`, use EmbedsGRPOTrainer."
                 )
 
     def _language_model(self, model: nn.Module) -> nn.Module:
@@ -176,7 +172,7 @@ class CustomGRPOTrainer(ReferencedTrainer):
                 batch = columns | self._prompt_inputs(model, prompt_ids, prompts)
                 return None, self.generate_completions(model, batch)
 
-        self._sampled = None
+        self._sampled = Completions([])
         with torch.no_grad(), evaluating(self.model), self._gathered_for_generation() as self._synced:
             _, returned = inside_forward(self.model_wrapped, work) if self._synced else work(unwrap(self.model))
 
@@ -188,12 +184,14 @@ class CustomGRPOTrainer(ReferencedTrainer):
                 f"The completion for {row} is empty. Return at least an EOS. If the policy's generate returns only new "
                 "tokens, set generate_returns_prompt=False."
             )
-        is_as_sampled = self._sampled is not None and self._sampled.ids == ids
-        return Completions(ids, self._sampled.log_probs if is_as_sampled else None)
+        # An override may have changed the tokens that it got from this class, or drawn its own.
+        return self._sampled if self._sampled.ids == ids else Completions(ids)
 
     def _prompt_inputs(
         self, model: nn.Module, prompt_ids: list[list[int]], prompts: Prompts | None
     ) -> dict[str, Tensor]:
+        if prompts is not None:
+            check_tokens(model, prompt_ids, prompts)
         rows = [torch.tensor(ids, dtype=torch.long) for ids in prompt_ids]
         pad = self._text_tokenizer.pad_token_id
         ids = pad_sequence(rows, batch_first=True, padding_value=pad, padding_side="left")

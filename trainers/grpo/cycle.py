@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...errors import CheckpointError
 
@@ -36,11 +35,13 @@ def save_cycle(folder: Path, process: int, step: int, micro_batches: Sequence[Mi
     torch.save(state, _file(folder, process))
 
 
-def load_cycle(folder: Path, process: int, layout: list[int], device: Any) -> tuple[int, list[MicroBatch]] | None:
+def load_cycle(
+    folder: Path, process: int, layout: list[int], device: torch.device
+) -> tuple[int, list[MicroBatch]] | None:
     """What `save_cycle` wrote, or None if it wrote nothing for this `layout` of batches and processes."""
     if not (path := _file(folder, process)).exists():
         return None
-    state = torch.load(path, map_location=device, weights_only=True)
+    state = torch.load(path, map_location="cpu" if device.type == "cpu" else device, weights_only=True)
     if state["format_version"] > _FORMAT_VERSION:
         raise CheckpointError(f"{path} was written by a newer trainersmith. Upgrade to resume from it.")
     return (state["step"], state["micro_batches"]) if state["layout"] == layout else None
@@ -48,10 +49,3 @@ def load_cycle(folder: Path, process: int, layout: list[int], device: Any) -> tu
 
 def _file(folder: Path, process: int) -> Path:
     return folder / f"generation_cycle_{process}.pt"
-
-
-def padded_log_probs(rows: Sequence[Sequence[float] | None], like: Tensor) -> Tensor:
-    """The sampler's log-probabilities in the shape of `like`, NaN where they aren't known."""
-    width = like.shape[1]
-    known = [list(row or ())[:width] for row in rows]
-    return torch.tensor([row + [torch.nan] * (width - len(row)) for row in known], device=like.device)

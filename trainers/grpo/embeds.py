@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
-from ...errors import ModelError, SettingError
+from ...errors import DataError, ModelError, SettingError
 from ...models.prompted_files import MANIFEST
 from ...models.prompted_lm import PromptedLM
 from ..engine import unwrap
@@ -85,7 +85,7 @@ class EmbedsGRPOTrainer(PromptedTrainer, CustomGRPOTrainer):
     def _embed_groups(self, model: nn.Module, rows: list[Any], groups: list[int]) -> tuple[Tensor, Tensor]:
         """Each row's prompt, embedded once for its group."""
         firsts, copies = first_of_each(groups if self._settings.fast_path else range(len(rows)))
-        batch = self._prepare_input(self._collate_prompts([rows[first] for first in firsts]))
+        batch = self._prepare_inputs(self._collate_prompts([rows[first] for first in firsts]))
         embeds, mask = self._embedded_prompt(model, batch, room=1)
         index = torch.tensor(copies, device=embeds.device)
         return embeds.index_select(0, index), mask[index]
@@ -98,6 +98,11 @@ class EmbedsGRPOTrainer(PromptedTrainer, CustomGRPOTrainer):
         return {"inputs_embeds": embeds, "attention_mask": mask}
 
     def _scoring_inputs(self, model: nn.Module, sequences: Sequences) -> tuple[dict[str, Any], Tensor | None]:
+        if not sequences.rows:
+            raise DataError(
+                "These token ids aren't the trainer's current batch, so their prompts' vectors are unknown. In an "
+                "override of compute_loss, score the batch whole and in its order."
+            )
         embeds, mask = self._embed_groups(model, sequences.rows, sequences.groups)
         prompted: Any = unwrap(model)
         completions = prompted.get_input_embeddings()(sequences.completion_ids)

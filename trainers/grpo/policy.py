@@ -54,14 +54,15 @@ def expected_attributes(model: nn.Module) -> dict[str, Any]:
     methods = ("add_model_tags", "get_output_embeddings", "enable_input_require_grads")
     attributes: dict[str, Any] = {name: _do_nothing for name in methods if not hasattr(model, name)}
     if not isinstance(getattr(model, "config", None), PreTrainedConfig):
-        attributes["config"] = PreTrainedConfig(name_or_path=model_name(model))
+        attributes["config"] = PreTrainedConfig()
+        attributes["config"].name_or_path = model_name(model)
     if not isinstance(getattr(model, "generation_config", None), GenerationConfig):
         inner = (each.generation_config.eos_token_id for each in transformers_models(model) if each.can_generate())
         attributes["generation_config"] = GenerationConfig(eos_token_id=next(inner, None))
     return attributes
 
 
-def checkpointing_switches(model: nn.Module) -> dict[str, Any]:
+def checkpointing_switches() -> dict[str, Any]:
     """Stand-ins for the switches that TRL flips around passes without gradients, where they have no effect."""
     attributes: dict[str, Any] = {}
     for word in ("activation", "gradient"):

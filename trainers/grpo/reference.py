@@ -58,7 +58,8 @@ class FrozenPolicy(nn.Module):
         for name, weight in weights.items():
             if shapes.get(name) != weight.shape:
                 raise CheckpointError(
-                    f"The checkpoint's reference has {name} {tuple(weight.shape)}; the policy hasn't."
+                    f"The checkpoint's reference has {name} of shape {tuple(weight.shape)}, which the policy lacks. "
+                    "Resume with the model that the run began with."
                 )
             self._keep(name, weight)
 
@@ -96,7 +97,8 @@ class FrozenPolicy(nn.Module):
         for name, own in self.state_dict().items():
             theirs = tensors[name]
             with _gathered(theirs):
-                # An engine may have moved, cast or sharded the policy since the copy was made.
+                # An engine may have moved, cast or sharded the policy since. FSDP may load it on one process only.
+                own = torch.empty_like(own, device=theirs.device) if own.is_meta else own
                 own = own.to(theirs.device, theirs.dtype)
                 if isinstance(theirs, DTensor) and not isinstance(own, DTensor):
                     own = distribute_tensor(own, theirs.device_mesh, theirs.placements)

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from trl.models import prepare_deepspeed, prepare_fsdp
+from trl.models.utils import prepare_deepspeed, prepare_fsdp
 from trl.trainer.callbacks import SyncRefModelCallback
 
 from ...errors import CheckpointError
@@ -32,9 +32,10 @@ _FORMAT_VERSION = 1
 class ReferencedTrainer(Bridge):
     """Sets `ref_model`, which TRL would reload by name."""
 
-    ref_model: nn.Module | None
+    ref_model: Any
     _reference_is_checked = False
-    _reference_file: Path | None = None
+    # Where the reference was last saved, and how many weights it had then.
+    _saved_reference: tuple[Path, int] | None = None
 
     def _set_reference(self, given: nn.Module | None) -> None:
         if given is None:
@@ -75,21 +76,21 @@ class ReferencedTrainer(Bridge):
         if self.args.save_only_model or (weights := self._reference_weights()) is None or not self.args.should_save:
             return
         path = folder / _FILE
-        if self._reference_file and not self.args.sync_ref_model:
+        if self._saved_reference and self._saved_reference[1] == len(weights) and not self.args.sync_ref_model:
             # It hasn't changed, so every checkpoint can hold the same bytes on disk.
             with suppress(OSError):
-                os.link(self._reference_file, path)
+                os.link(self._saved_reference[0], path)
         if not path.exists():
             save_file(weights, path, metadata={"format_version": str(_FORMAT_VERSION)})
-        self._reference_file = final_path(folder) / _FILE
+        self._saved_reference = final_path(folder) / _FILE, len(weights)
 
     def _load_extra(self, folder: Path) -> None:
         super()._load_extra(folder)
-        self._reference_file, path = None, folder / _FILE
+        self._saved_reference, path = None, folder / _FILE
         is_frozen_policy = isinstance(self.ref_model, FrozenPolicy)
         if self.ref_model is None or not (is_frozen_policy or self.args.sync_ref_model):
             return
-        if not path.exists() or not (is_frozen_policy or not shards_parameters(self)):
+        if not path.exists() or (shards_parameters(self) and not is_frozen_policy):
             logger.warning(
                 f"{folder} holds no reference for the KL term, so the reference is the model as it was passed to this "
                 "trainer. For an exact resume that must be the run's initial model, and sync_ref_model must be off."

@@ -1,5 +1,6 @@
 """The data set's rows on their way to the policy and the rewards."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from datasets import Dataset, IterableDataset
 from torch import Tensor
 
 from ...errors import DataError
+from ..language.sampling import position_limit
 
 ROW_NUMBER = "trainersmith.row"
 
@@ -89,6 +91,22 @@ class Prompts:
         if self._numbers[place] is None:
             return f"the row of {self._dataset_name} with the prompt {self.rows[place].get('prompt')!r:.80}"
         return f"row {self._numbers[place]} of {self._dataset_name}"
+
+
+def check_tokens(model: Any, prompt_ids: Sequence[Sequence[int]], prompts: Prompts) -> None:
+    """Name the first row whose tokens `model` can't continue."""
+    table = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+    vocabulary, positions = getattr(table, "num_embeddings", math.inf), position_limit(model) or math.inf
+    for place, ids in enumerate(prompt_ids):
+        if not ids:
+            problem = "has no tokens. Give it text, or the tokenizer's BOS token"
+        elif max(ids) >= vocabulary:
+            problem = f"has the token id {max(ids)}, outside the model's {vocabulary}. Call resize_token_embeddings"
+        elif len(ids) >= positions:
+            problem = f"has {len(ids)} tokens, which leaves no room in the model's context of {positions}. Shorten it"
+        else:
+            continue
+        raise DataError(f"The prompt in {prompts.describe(place)} {problem}.")
 
 
 def runs_of_equal_rows(*tensors: Tensor) -> list[int]:

@@ -23,10 +23,17 @@ class Sequences:
     groups: list[int]
 
     @classmethod
-    def split(cls, ids: Tensor, mask: Tensor, completion_width: int, prompts: Prompts, places: Sequence[int]) -> Self:
-        """From whole sequences, whose rows are at `places` in `prompts`."""
+    def split(
+        cls, ids: Tensor, mask: Tensor, completion_width: int, prompts: Prompts | None, places: Tensor | None
+    ) -> Self:
+        """From whole sequences, which are the rows of `prompts` or those at `places`. Otherwise no row is known."""
         cut = ids.shape[1] - completion_width
-        rows, groups = [prompts.rows[place] for place in places], [prompts.groups[place] for place in places]
+        rows, groups = (prompts.rows, prompts.groups) if prompts else ([], [])
+        if prompts and places is not None:
+            order = places.tolist()
+            rows, groups = [rows[place] for place in order], [groups[place] for place in order]
+        if len(rows) != len(ids):
+            rows, groups = [], []
         return cls(ids[:, :cut], mask[:, :cut], ids[:, cut:], mask[:, cut:], rows, groups)
 
     @property
@@ -34,7 +41,7 @@ class Sequences:
         return self.completion_ids.masked_fill(self.completion_mask == 0, IGNORE_INDEX)
 
     def chunks(self, size: int) -> Iterator[Self]:
-        for start in range(0, len(self.rows), size):
+        for start in range(0, len(self.prompt_ids), size):
             yield type(self)(**{name: values[start : start + size] for name, values in vars(self).items()})
 
 

@@ -1,8 +1,9 @@
 """Run a model without dropout, and leave its modes as they were."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,7 +11,6 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..lending import lent
-from ..safety.frozen import checkpoint_in_eval
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
     with evaluating(model), ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing and has_gradients:
-                checkpoint = partial(checkpoint_in_eval, module._gradient_checkpointing_func, module)
+                checkpoint = partial(_checkpoint_evaluating, module._gradient_checkpointing_func, module)
                 stack.enter_context(lent(module, training=True, _gradient_checkpointing_func=checkpoint))
             elif isinstance(module, PreTrainedModel) and getattr(module, "gradient_checkpointing", False):
                 # Only in train mode does a model see for itself that a layer which runs twice can't fill a cache.
@@ -44,3 +44,8 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
                 # cuDNN has no backward pass in eval mode.
                 stack.enter_context(lent(module, training=True, dropout=0.0))
         yield
+
+
+def _checkpoint_evaluating(run: Any, layer: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
+    """A layer checkpoints only in train mode. Both of its passes run in eval mode, the second whenever it comes."""
+    return run(evaluating(layer)(forward), *args)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers.trainer_utils import unwrap_peft_model
 
 from ...errors import DataError, SettingError
 from ..engine import unwrap
@@ -64,8 +65,8 @@ def generate_tokens(
     loop = DecodingLoop(groups.tolist() if isinstance(groups, Tensor) else groups, synced, _room(module, mask))
 
     with torch.no_grad(), evaluating(module):
-        base = module.get_base_model() if hasattr(module, "peft_config") and _is_peft(module) else module
-        adapter = module.active_peft_config if base is not module else None
+        base = unwrap_peft_model(module)
+        adapter = getattr(module, "active_peft_config", None)
         if not hasattr(base, "generate"):
             return _from_forward(module, inputs, config, loop, generate_kwargs)
         if _innermost(base.generate) is not _innermost(GenerationMixin.generate):
@@ -90,11 +91,18 @@ def _innermost(method: Any) -> Any:
     return getattr(function, "__func__", function)
 
 
-def _room(module: Any, mask: Tensor) -> Tensor | None:
-    """How many tokens can follow each prompt, where positions are a table that can't be read past its end."""
+def position_limit(module: Any) -> int | None:
+    """The most tokens that a causal model can take, where its positions are a table that can't be read past its end."""
     config = getattr(module, "config", None)
-    context = getattr(config, "max_position_embeddings", None)
+    context: int | None = getattr(config, "max_position_embeddings", None)
     if not context or context < 0 or getattr(config, "rope_parameters", None) or is_encoder_decoder(module):
+        return None
+    return context - (getattr(getattr(module, "active_peft_config", None), "num_virtual_tokens", None) or 0)
+
+
+def _room(module: Any, mask: Tensor) -> Tensor | None:
+    """How many tokens can follow each prompt."""
+    if (context := position_limit(module)) is None:
         return None
     room: Tensor = context - mask.sum(dim=1)
     if (room < 1).any():
@@ -104,10 +112,6 @@ def _room(module: Any, mask: Tensor) -> Tensor | None:
             f"model's context of {context}. Shorten it."
         )
     return room
-
-
-def _is_peft(module: Any) -> bool:
-    return any(cls.__name__ == "PeftModel" for cls in type(module).__mro__)
 
 
 def is_encoder_decoder(module: Any) -> bool:
@@ -172,7 +176,10 @@ def _with_virtual_tokens(
     if is_encoder_decoder(module) or loop.synced or prompt_key(inputs) == "inputs_embeds":
         return _from_forward(module, inputs, config, loop, extra)
     rows = _rows_of_equal_length(inputs["attention_mask"])
-    parts = [_generate(module, _without_padding(inputs, some), config, DecodingLoop(), extra) for some in rows]
+    parts = []
+    for some in rows:
+        own_loop = DecodingLoop(room=None if loop.room is None else loop.room[some])
+        parts.append(_generate(module, _without_padding(inputs, some), config, own_loop, extra))
     log_probs = [row for part in parts for row in part.log_probs or []]
     return _in_order(rows, Completions([row for part in parts for row in part.ids], log_probs or None))
 

@@ -120,7 +120,7 @@ class ForwardOnly(PreTrainedModel, GenerationMixin):
             self.config.vocab_size = prompts.logits(rows[:1], first_new).shape[-1]
         return inputs | {"rows": rows}
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: Tensor, rows: Tensor, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Tensor]:
         return {"input_ids": input_ids, "rows": rows}

@@ -4,17 +4,18 @@ It is passed to `generate` as `custom_generate`, so upstream still turns the gen
 and stopping criteria. From the same seed it draws the same tokens as upstream's loop.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, StoppingCriteriaList
 from transformers.modeling_outputs import BaseModelOutput
 
 from ...errors import ModelError
 from .outputs import logits_of
+from .sampling_cache import grow_in_place
 
 _ROW_TENSORS = {"attention_mask": 2, "position_ids": 2, "inputs_embeds": 3, "rows": 1}
 _CACHES = ("cache", "past_key_values")
@@ -58,7 +59,7 @@ class DecodingLoop:
         self,
         model: Any,
         input_ids: Tensor,
-        logits_processor: LogitsProcessorList,
+        logits_processor: Callable[[Tensor, Tensor], Tensor],
         stopping_criteria: StoppingCriteriaList,
         generation_config: GenerationConfig,
         **model_kwargs: Any,
@@ -74,6 +75,9 @@ class DecodingLoop:
             logits, model_kwargs = logits[copies], _select(model_kwargs, copies)
         else:
             logits, model_kwargs = _step(model, input_ids, model_kwargs, first=True)
+
+        for name in _CACHES:
+            grow_in_place(model_kwargs.get(name))
 
         unfinished = torch.ones(batch_size, dtype=torch.bool, device=device)
         lengths, log_probs = torch.zeros_like(running), []

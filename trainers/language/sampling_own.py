@@ -14,7 +14,7 @@ from .sampling_loop import Completions, sampling_temperature
 
 def token_lists(output: Any, rows: int, source: str) -> list[list[int]]:
     """The token ids that `source` returned, as a tensor, lists or `.sequences`, one list for each of `rows`."""
-    sequences = output.get("sequences") if isinstance(output, Mapping) else getattr(output, "sequences", output)
+    sequences: Any = output.get("sequences") if isinstance(output, Mapping) else getattr(output, "sequences", output)
     try:
         lists = [row.tolist() if hasattr(row, "tolist") else [_index(token) for token in row] for row in sequences]
         valid = all(isinstance(row, list) and all(type(token) is int for token in row) for row in lists)

@@ -1,5 +1,4 @@
 import copy
-import logging
 
 import peft
 import pytest
@@ -21,6 +20,7 @@ POLICIES = {
     "opt, whose layers read their mode": lambda: tiny.lm("opt", dropout=0.3, ffn_dim=16, word_embed_proj_dim=16),
     "forward only": policies.Recurrent,
     "wrapper with generate": policies.Wrapper,
+    "wrapper that forwards attributes": policies.Forwarding,
     "altered subclass": policies.Biased,
     "t5": policies.t5,
     "lora": lambda: adapted(peft.LoraConfig, init_lora_weights=False, lora_dropout=0.5),
@@ -136,7 +136,9 @@ def test_the_plain_path_gives_the_same_step():
 
 def test_activation_checkpointing_stays_on_without_dropout(monkeypatch):
     calls, silu = [], nn.functional.silu
-    monkeypatch.setattr(nn.functional, "silu", lambda *args, **kw: calls.append(torch._C._current_graph_task_id()) or silu(*args, **kw))
+    monkeypatch.setattr(
+        nn.functional, "silu", lambda *args, **kw: calls.append(torch._C._current_graph_task_id()) or silu(*args, **kw)
+    )
     trainer(tiny.lm()).train()
     assert sum(task >= 0 for task in calls) == 2  # Each layer ran again in the backward pass.
 
@@ -196,7 +198,9 @@ def test_a_temperature_in_generation_kwargs_is_also_the_one_scored_at():
 
 
 def test_a_completion_ends_where_the_position_table_does():
-    grpo = trainer(tiny.lm("gpt2", max_position_embeddings=13), rows=PROMPTS[:2], generation_kwargs={"min_new_tokens": 5})
+    grpo = trainer(
+        tiny.lm("gpt2", max_position_embeddings=13), rows=PROMPTS[:2], generation_kwargs={"min_new_tokens": 5}
+    )
     grpo.train()
     assert {row["prompt"]: len(row["ids"]) for row in grpo.reward_funcs[0].rows} == {"hello there": 2, "hi": 5}
 
@@ -217,6 +221,26 @@ def test_peft_config_is_applied_to_a_plain_module():
     gradient = tiny.trained_gradient(grpo)
     assert len(gradient) == 2
     tiny.assert_same_gradient(gradient, policies.policy_gradient(before, grpo.reward_funcs[0].rows))
+
+
+def test_a_hand_built_encoder_decoder_trains():
+    class Translator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.decoder = nn.Embedding(tiny.VOCAB, tiny.VOCAB), policies.Recurrent()
+
+        def forward(self, input_ids, attention_mask, decoder_input_ids):
+            encoded = (self.embedding(input_ids) * attention_mask[..., None]).sum(1, keepdim=True)
+            return self.decoder(decoder_input_ids)["logits"] + encoded / 4
+
+    def log_probs(model, row):
+        prompt = torch.tensor([tiny.tokenizer()(row["prompt"])["input_ids"]])
+        return policies.picked(model.eval()(prompt, prompt > 0, torch.tensor([[2, *row["ids"][:-1]]])), row["ids"])
+
+    model = Translator()
+    before, grpo = copy.deepcopy(model), trainer(model, generation_kwargs={"decoder_start_token_id": 2})
+    gradient = tiny.trained_gradient(grpo)
+    tiny.assert_same_gradient(gradient, policies.policy_gradient(before, grpo.reward_funcs[0].rows, log_probs))
 
 
 def test_bf16_autocast_reaches_sampling_and_scoring():
@@ -243,13 +267,16 @@ def test_vllm_is_refused_for_a_policy_that_it_cannot_represent(name):
     [
         (["hi"], "has 1 prompts, but each round of generation takes 2"),
         ([], "has no rows"),
-        ([{"prompt": "hi"}, {"text": "ho"}], "`prompt` of row 1 of train_dataset"),
+        ([{"prompt": "hi"}, {"text": "ho"}], "no `prompt` in row 1 of train_dataset"),
+        (["hi", ""], "row 1 of train_dataset has no tokens"),
+        (["hi", "a" * 96], "row 1 of train_dataset has 96 tokens"),
+        (["hi", "what?"], "row 1 of train_dataset has the token id 44"),
         (["hi", 3], "Row 1 of the data set is a int"),
     ],
 )
 def test_unusable_data_is_named(rows, message):
     with pytest.raises(DataError, match=message):
-        trainer(tiny.lm(), rows=rows).train()
+        trainer(tiny.lm("gpt2", vocab_size=40), rows=rows).train()
 
 
 def test_an_infinite_reward_is_named_with_its_row():

@@ -21,7 +21,9 @@ def embeds_rows(width=6, chat=False):
     if chat:
         prompts = [[{"role": "user", "content": text or "hi"}] for text in prompts]
     vectors = [torch.randn(count, width, generator=generator) for count in (3, 9, 1, 2)]
-    return [{"prompt": p, "prompt_embeds": v, "label": i} for i, (p, v) in enumerate(zip(prompts, vectors, strict=True))]
+    return [
+        {"prompt": p, "prompt_embeds": v, "label": i} for i, (p, v) in enumerate(zip(prompts, vectors, strict=True))
+    ]
 
 
 def trainer(model, encoder=None, cls=EmbedsGRPOTrainer, rows=None, arguments=None, **settings):
@@ -80,8 +82,16 @@ def test_one_step_is_the_policy_gradient_of_each_row_alone(name):
 def test_vectors_stay_with_their_rows_over_the_steps_of_a_cycle():
     """The rows of each step are known only to TRL's shuffle, so a mix-up would show as a gap or a KL."""
     settings = {"steps_per_generation": 4, "per_device_train_batch_size": 4, "num_iterations": 2, "max_steps": 8}
-    grpo = trainer(tiny.lm(), projector(), learning_rate=0.0, beta=0.1, eval_strategy="steps", eval_steps=3,
-                   arguments={"eval_dataset": embeds_rows()[::-1]}, **settings)
+    grpo = trainer(
+        tiny.lm(),
+        projector(),
+        learning_rate=0.0,
+        beta=0.1,
+        eval_strategy="steps",
+        eval_steps=3,
+        arguments={"eval_dataset": embeds_rows()[::-1]},
+        **settings,
+    )
     grpo.train()
     assert len(logged(grpo, "kl")) == 8 and len(logged(grpo, "eval_kl")) >= 2
     assert max(logged(grpo, "kl") + logged(grpo, "logprob_gap") + logged(grpo, "eval_logprob_gap")) < 1e-5
@@ -115,6 +125,20 @@ def test_embed_prompt_builds_the_prompt_from_any_column():
     before = copy.deepcopy(grpo.model)
     gradient = tiny.trained_gradient(grpo)
     tiny.assert_same_gradient(gradient, policies.policy_gradient(before, grpo.reward_funcs[0].rows, log_probs))
+
+
+def test_a_loss_of_ones_own_scores_each_row_with_its_vectors():
+    class Reinforce(EmbedsGRPOTrainer):
+        def compute_loss(self, model, inputs, **_):
+            ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
+            mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1)
+            log_probs = self._get_per_token_logps_and_entropies(model, ids, mask, inputs["completion_ids"].shape[1])[0]
+            return -(inputs["advantages"][:, None] * log_probs).sum() / inputs["num_items_in_batch"]
+
+    grpo = trainer(tiny.lm(), projector(), Reinforce, accumulation=2)
+    before = copy.deepcopy(grpo.model)
+    gradient = tiny.trained_gradient(grpo)
+    tiny.assert_same_gradient(gradient, policies.policy_gradient(before, grpo.reward_funcs[0].rows, log_probs_alone))
 
 
 def test_a_saved_model_goes_on_training_from_its_folder():

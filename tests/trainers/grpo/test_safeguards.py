@@ -51,7 +51,10 @@ RUNS = {
     "lora": ({"build": lambda: policies.adapted(peft.LoraConfig), "beta": 0.1}, [3]),
     "moving reference": ({"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 2}, [3]),
     "stream": ({"rows": Dataset.from_dict({"prompt": PROMPTS * 3}).to_iterable_dataset(), "num_iterations": 2}, [3]),
-    "embeds": ({"embeds": True, "build": lambda: tiny.lm().requires_grad_(False), "num_iterations": 2, "beta": 0.1}, [5]),
+    "embeds": (
+        {"embeds": True, "build": lambda: tiny.lm().requires_grad_(False), "num_iterations": 2, "beta": 0.1},
+        [5],
+    ),
 }
 
 
@@ -69,7 +72,9 @@ def test_a_resumed_run_ends_with_the_same_weights(name):
 def test_the_reference_is_restored_when_the_model_passed_is_the_trained_one():
     whole = trainer(beta=0.5, max_steps=3)
     whole.train()
-    resumed = trainer(lambda: AutoModelForCausalLM.from_pretrained("out/checkpoint-2"), beta=0.5, max_steps=3, output_dir="again")
+    resumed = trainer(
+        lambda: AutoModelForCausalLM.from_pretrained("out/checkpoint-2"), beta=0.5, max_steps=3, output_dir="again"
+    )
     resumed.train(resume_from_checkpoint="out/checkpoint-2")
     assert_same_weights(resumed, whole)
     assert len({path.stat().st_ino for path in Path("out").glob("*/reference.safetensors")}) == 1

@@ -245,3 +245,13 @@ def test_an_empty_prompt_is_named():
     inputs["attention_mask"][4] = 0
     with pytest.raises(DataError, match="row 4"):
         generate_tokens(tiny.lm(), inputs, config())
+
+
+def test_a_long_completion_outgrows_the_caches_spare_room_and_stays_the_same():
+    model, settings = tiny.lm().eval(), config(max_new_tokens=80, eos_token_id=tiny.EOS, min_new_tokens=40)
+    torch.manual_seed(1)
+    expected = model.generate(**left_padded(), generation_config=settings)[:, 5:].tolist()
+    torch.manual_seed(1)
+    completions = generate_tokens(model, left_padded(), settings, groups=GROUPS)
+    assert completions.ids == [row[: len(ids)] for row, ids in zip(expected, completions.ids, strict=True)]
+    assert min(map(len, completions.ids)) > 40

@@ -1,0 +1,161 @@
+"""TRL's private interface as `bridge.py` uses it, and TRL's features that pass through it."""
+
+import ast
+import copy
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from PIL import Image
+from transformers import (
+    AutoModelForSequenceClassification,
+    CLIPImageProcessor,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    LlavaProcessor,
+    Trainer,
+)
+from trl import GRPOConfig, GRPOTrainer
+
+from trainersmith import CustomGRPOTrainer
+from trainersmith.trainers.grpo import bridge
+
+import policies
+import tiny
+from policies import PROMPTS, logged, trainer
+
+SIGNATURES = {
+    "_calculate_rewards": "inputs prompts completions completion_ids_list",
+    "_generate_and_score_completions": "inputs",
+    "_generate_single_turn": "prompt_ids images multimodal_fields num_generations has_tool_images",
+    "_get_eval_sampler": "eval_dataset",
+    "_get_per_token_logps_and_entropies": (
+        "model input_ids attention_mask logits_to_keep batch_size compute_entropy compute_aux_loss pixel_values "
+        "image_grid_thw num_images pixel_attention_mask spatial_shapes num_tiles image_sizes token_type_ids "
+        "mm_token_type_ids image_position_ids sampling_mask"
+    ),
+    "_get_train_sampler": "dataset",
+    "_prepare_inputs": "generation_batch",
+    "_set_signature_columns_if_needed": "",
+    "_tokenize_prompts": "prompts",
+}
+ATTRIBUTES = ["_buffered_inputs", "_entropy_bonus_enabled", "_metrics", "_step", "_tokenizer"]
+
+
+def trl_trainer(model=None, **settings):
+    return trainer(model or tiny.lm(), GRPOTrainer, Dataset.from_dict({"prompt": PROMPTS}), GRPOConfig, **settings)
+
+
+def test_the_private_methods_that_are_overridden_have_the_signatures_that_we_know():
+    overridden = [name for name in vars(bridge.Bridge) if name in vars(GRPOTrainer) and name[0] == "_" != name[1]]
+    found = {name: " ".join(list(inspect.signature(getattr(GRPOTrainer, name)).parameters)[1:]) for name in overridden}
+    assert found == SIGNATURES
+    assert set(ATTRIBUTES) <= set(vars(trl_trainer()))
+
+
+def test_no_other_module_touches_what_is_private_to_trl():
+    plain = Trainer(tiny.lm(), tiny.arguments())
+    private = {name for name in dir(trl_trainer()) if name.startswith("_") and not hasattr(plain, name)}
+    for path in set(Path(bridge.__file__).parent.glob("*.py")) - {Path(bridge.__file__)}:
+        for owner in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef)):
+            if owner.name.endswith("Trainer"):
+                names = {getattr(node, "attr", None) or getattr(node, "name", None) for node in ast.walk(owner)}
+                assert not names & private, path.name
+
+
+def assert_trains_as_under_trl(build, rows, arguments=dict, **settings):
+    gradients, rewards = [], []
+    for cls in (GRPOTrainer, CustomGRPOTrainer):
+        grpo = trainer(build(), cls, rows, GRPOConfig, arguments(), **({"generation_kwargs": None} | settings))
+        gradients.append(tiny.trained_gradient(grpo))
+        rewards.append(logged(grpo, "reward"))
+    assert rewards[1] == pytest.approx(rewards[0])
+    tiny.assert_same_gradient(gradients[1], gradients[0], 1e-3)
+    return grpo
+
+
+CHATS = Dataset.from_dict({"prompt": [[{"role": "user", "content": prompt}] for prompt in PROMPTS]})
+
+
+def test_chats_several_rewards_and_a_reward_model_work_as_under_trl():
+    def arguments():
+        torch.manual_seed(1)
+        judge = AutoModelForSequenceClassification.from_config(tiny.lm_config(num_labels=1))
+        tokenizers = [None, tiny.tokenizer()]
+        return {"reward_funcs": [policies.Reward(), judge], "reward_processing_classes": tokenizers}
+
+    assert_trains_as_under_trl(tiny.lm, CHATS, arguments, reward_weights=[0.2, 1.0], log_completions=True)
+
+
+def test_a_rollout_function_works_as_under_trl(monkeypatch):
+    def rollout(prompts, trainer):
+        completions = [[5 + row, 9, 11, tiny.EOS] for row in range(len(prompts))]
+        extra = {"logprobs": [[-1.0] * 4] * len(prompts), "env_mask": [[1, 0, 1, 1]] * len(prompts)}
+        return {"prompt_ids": trainer.processing_class(prompts)["input_ids"], "completion_ids": completions} | extra
+
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    grpo = assert_trains_as_under_trl(
+        tiny.lm, Dataset.from_dict({"prompt": PROMPTS}), lambda: {"rollout_func": rollout}
+    )
+    assert logged(grpo, "logprob_gap")[0] > 0.5
+
+
+def test_tool_calls_work_as_under_trl():
+    def double(number: int) -> int:
+        """Doubles a number.
+
+        Args:
+            number: The number.
+        """
+        return 2 * number
+
+    def arguments():
+        tokenizer = tiny.tokenizer()
+        tokenizer.chat_template = (
+            "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+            "{% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments }}{% endfor %}"
+            "<eos>\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+        )
+        tokenizer.response_template = {}
+
+        def parse_response(response, *args, **kwargs):
+            text = response if isinstance(response, str) else tokenizer.decode(response)
+            call = {"type": "function", "function": {"name": "double", "arguments": {"number": 2}}}
+            return {"role": "assistant", "content": ""} | ({"tool_calls": [call]} if text[0] < "n" else {})
+
+        tokenizer.parse_response = parse_response
+        return {"processing_class": tokenizer, "tools": [double]}
+
+    def build():
+        model = tiny.lm()
+        model.generation_config.eos_token_id = list(range(1, 24))
+        return model
+
+    grpo = assert_trains_as_under_trl(build, CHATS, arguments, max_completion_length=30, max_tool_calling_iterations=2)
+    assert logged(grpo, "tools/call_frequency")[0] > 0 and logged(grpo, "logprob_gap")[0] < 1e-4
+
+
+def test_images_work_as_under_trl():
+    def processor():
+        tokenizer = tiny.tokenizer()
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+        template = (
+            "{% for m in messages %}{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}{% endfor %}"
+        )
+        images = CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8)
+        return LlavaProcessor(images, tokenizer, 4, "default", template, num_additional_image_tokens=1)
+
+    vision = {"model_type": "clip_vision_model", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    config = LlavaConfig(
+        vision_config=vision, text_config=tiny.lm_config(vocab_size=tiny.VOCAB + 1), image_token_index=tiny.VOCAB
+    )
+    model = LlavaForConditionalGeneration(config)
+    rows = CHATS.to_dict() | {"image": [Image.new("RGB", (8, 8), (60 * n, 0, 0)) for n in range(4)]}
+    arguments = lambda: {"processing_class": processor()}  # noqa: E731
+    assert_trains_as_under_trl(lambda: copy.deepcopy(model), Dataset.from_dict(rows), arguments, accumulation=2)
+    grpo = trainer(model, rows=Dataset.from_dict(rows), arguments=arguments(), beta=0.1, max_steps=2)
+    grpo.train()
+    assert logged(grpo, "kl")[0] < 1e-6 < logged(grpo, "kl")[1]
