@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..errors import DataError, SettingError
 from ..losses.term import IGNORE_INDEX
 from .columns import collate_column, columns_of, pad
+from .text import encode_completion
 
 MARKER = "<embeds>"
 _PROMPT_COLUMNS = ("prompt", "prompt_embeds", "completion")
@@ -29,8 +31,8 @@ class RowError(DataError):
 class EmbedsCollator:
     """Batches rows that hold `prompt_embeds`, a `prompt` or both, and perhaps a `completion`.
 
-    `prompt_embeds` is one vector or an `(n, d)` array, `prompt` is text or a chat, and `completion` is text, chat
-    messages or token ids. The vectors go where the prompt says `<embeds>`, otherwise in front of it. A batch has:
+    `prompt_embeds` is one vector or an `(n, d)` array, `prompt` is text or a chat, and `completion` is text, a chat
+    message or token ids. The vectors go where the prompt says `<embeds>`, otherwise in front of it. A batch has:
 
     - `prompt_ids` and `prompt_mask`, `(B, P)`: the prompt's text, left-padded.
     - `prompt_embeds`, `(B, n, d)`, and `prompt_embeds_mask`, `(B, n)`: its vectors, right-padded with zeros.
@@ -105,10 +107,10 @@ class EmbedsCollator:
     def _around_vectors(self, row: Mapping[str, Any], index: int) -> tuple[list[int], list[int]]:
         """The prompt's tokens before the vectors, and those after."""
         prompt = row.get("prompt")
-        if _is_chat(prompt):
-            text, opening = self._render(prompt, index, add_generation_prompt=True), []
-        elif isinstance(prompt, str | None):
+        if isinstance(prompt, str | None):
             text, opening = prompt or "", self._bos
+        elif _is_chat(prompt):
+            text, opening = self._render(prompt, index, add_generation_prompt=True), []
         else:
             raise RowError(f"has the prompt {prompt!r:.60}, which must be text or a list of chat messages.", index)
 
@@ -125,23 +127,27 @@ class EmbedsCollator:
         return opening, after
 
     def _completion(self, row: Mapping[str, Any], index: int) -> list[int]:
-        prompt, completion, eos = row.get("prompt"), row.get("completion"), self.tokenizer.eos_token_id
+        prompt, completion = row.get("prompt"), row.get("completion")
         if isinstance(completion, np.ndarray | Tensor):
             completion = completion.tolist()
         if isinstance(completion, list) and completion and all(type(token) is int for token in completion):
             return completion
         if isinstance(completion, str) and not _is_chat(prompt):
-            ids = self._tokens(completion)
-            return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
+            # Some tokenizers write a word differently at the start of a text.
+            ids, supervised = encode_completion(self.tokenizer, (prompt or "").rpartition(MARKER)[2], completion)
+            return list(compress(ids, supervised))
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
-        if not (_is_chat(prompt) and _is_chat(completion)):
+        if not (
+            _is_chat(prompt) and _is_chat(completion) and [turn.get("role") for turn in completion] == ["assistant"]
+        ):
             raise RowError(
-                f"has the completion {completion!r:.60}, which must be text, token ids or, after a chat, messages.",
+                f"has the completion {completion!r:.60}, which must be text, token ids or, after a chat, one message "
+                "of the assistant's.",
                 index,
             )
         opening = self._render(prompt, index, add_generation_prompt=True)
-        whole = self._render([*prompt, *completion], index)  # type: ignore[misc]
+        whole = self._render([*prompt, *completion], index)
         if not whole.startswith(opening):
             raise RowError(
                 "has a prompt that the chat template writes differently once the answer follows. Apply the template "
@@ -163,7 +169,7 @@ class EmbedsCollator:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) if text else []
 
 
-def _is_chat(value: object) -> bool:
+def _is_chat(value: object) -> TypeGuard[list[Mapping[str, Any]]]:
     return isinstance(value, list) and bool(value) and all(isinstance(message, Mapping) for message in value)
 
 

@@ -58,7 +58,7 @@ def save_all_but_trained(
         "lm": _save_lm_config(model.lm, folder / "lm"),
         "prompt_encoder": _describe_encoder(model.prompt_encoder),
         "frozen": _save_frozen(frozen, folder, run_folder) if frozen else None,
-        "trainable": [name for name, parameter in model.named_parameters() if parameter.requires_grad],
+        "trainable": [name for name, value in own.items() if value.requires_grad],
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return weights
@@ -114,7 +114,8 @@ def _unique_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The state dict, with tied weights under their first name only."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        first.setdefault(id(tensor), (name, tensor))
+        if isinstance(tensor, Tensor):
+            first.setdefault(id(tensor), (name, tensor))
     return dict(first.values())
 
 

@@ -23,9 +23,11 @@ _OF_THE_LM = {
     "dtype",
     "generation_config",
     "get_input_embeddings",
+    "get_output_embeddings",
     "hf_device_map",
     "is_activation_checkpointing",
     "quantization_method",
+    "tie_weights",
     "_no_split_modules",
 }
 

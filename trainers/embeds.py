@@ -61,8 +61,11 @@ class EmbedsTrainer(PromptedTrainer, LanguageTrainer):
     def _default_collator(self) -> Callable[[Any], Any]:
         return replace(self._embeds_collator(), max_length=self._language.max_length)
 
+    def _reads_all_columns(self) -> bool:
+        return True  # the prompt's columns are none of forward's
+
     def _room_after_prompt(self, batch: Batch) -> Tensor | int:
-        return _completion_mask(batch["labels"]).sum(dim=1) if "labels" in batch else 1
+        return (batch["labels"] != IGNORE_INDEX).sum(dim=1) if "labels" in batch else 1
 
     def _scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         if "labels" not in batch:
@@ -76,16 +79,12 @@ class EmbedsTrainer(PromptedTrainer, LanguageTrainer):
         completion = table(labels.clamp(min=0))
         return language_model(model), {
             "inputs_embeds": torch.cat([prompt, completion.to(prompt.dtype)], dim=1),
-            "attention_mask": torch.cat([mask, _completion_mask(labels).long()], dim=1),
+            "attention_mask": torch.cat([mask, (labels != IGNORE_INDEX).long()], dim=1),
         }
 
     def _generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         embeds, mask = self._embedded_prompt(model, batch, room=1)
         return language_model(model), {"inputs_embeds": embeds, "attention_mask": mask}
-
-
-def _completion_mask(labels: Tensor) -> Tensor:
-    return labels != IGNORE_INDEX
 
 
 def _prompt_row(prompt: Any) -> dict[str, Any]:

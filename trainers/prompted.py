@@ -157,7 +157,7 @@ class PromptedTrainer(SafeTrainer):
             try:
                 batch = self._collate_prompts(rows)
                 if embed:
-                    batch = self._prepare_input(batch)
+                    batch = self._prepare_inputs(dict(batch))
                     self._embedded_prompt(unwrap(self.model), batch, self._room_after_prompt(batch))
             except RowError as error:
                 return RowError(error.problem, numbers[error.row or 0])

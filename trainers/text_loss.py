@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
+from transformers.trainer_utils import EvalLoopOutput
 
 from ..collators.columns import pad
 from ..errors import LossError, SettingError
@@ -20,6 +21,7 @@ from .engine import shards_parameters, unwrap
 from .language.dropout import without_dropout
 from .language.generation import generate_within_context
 from .lending import lent
+from .randomness import seeded
 from .signatures import extends
 
 TextLoss = Callable[[list[str], list[str]], Sequence[float]]
@@ -69,9 +71,17 @@ class TextLossTrainer(CausalLMTrainer):
         assert self._text_loss is not None
         return self._text_loss(prompts, samples)
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        # The same draws at every evaluation, so that a change in the loss is the model's, and training's are untouched.
+        with seeded(self.args.seed + self.args.process_index, self.args.device):
+            return super().evaluation_loop(*args, **kwargs)
+
     @property
     def _settings(self) -> TextLossArguments:
         return with_defaults(self.args, TextLossArguments)
+
+    def _reads_all_columns(self) -> bool:
+        return True  # the `prompt` column tells a row's own prompt from plain text
 
     def _needs_supervision(self) -> bool:
         return False  # bare prompts train on the text loss alone

@@ -209,3 +209,10 @@ def test_settings_that_would_train_nothing_are_refused():
         trainer_for(tiny.lm(), Recording(), settings={"num_samples": 1})
     with pytest.raises(SettingError, match="processing_class"):
         trainer_for(tiny.lm(), Recording(), tokenizer=None)
+
+
+def test_evaluations_repeat_their_draws_and_leave_trainings_alone():
+    trainer, state = trainer_for(tiny.lm(), Recording()), torch.get_rng_state()
+    losses = {trainer.evaluate()["eval_text_loss"] for _ in range(2)}
+    assert len(losses) == 1
+    assert torch.equal(torch.get_rng_state(), state)
