@@ -201,7 +201,7 @@ def _each(columns: Columns, column: str, read: Callable[[Any], Value]) -> list[V
             if value is None:
                 raise DataError("it is missing")
             results.append(read(value))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise DataError(f"Column {column!r} can't be read in {columns.row_name(len(results))}: {error}.") from error
     return results
 

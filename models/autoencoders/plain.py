@@ -95,7 +95,7 @@ class Autoencoder(PreTrainedModel):
 
     config_class: Any = AutoencoderConfig
     main_input_name = "inputs"
-    supports_gradient_checkpointing = False
+    supports_gradient_checkpointing = True
 
     def __init__(self, config: AutoencoderConfig) -> None:
         super().__init__(config)
@@ -142,9 +142,7 @@ class Autoencoder(PreTrainedModel):
                 f"The model's input_shape is {shape}, but the batch holds examples of shape {tuple(inputs.shape[1:])}. "
                 "Change `input_shape` in its config, or resize images with the setting `image_size`."
             )
-        encoded: Tensor = self.encoder(
-            inputs if torch.is_autocast_enabled(inputs.device.type) else inputs.to(self.dtype)
-        )
+        encoded: Tensor = self.encoder(inputs)
         return encoded
 
     def _output(self, decoder_input: Tensor, **fields: Tensor) -> AutoencoderOutput:

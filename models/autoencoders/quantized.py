@@ -60,4 +60,5 @@ class VectorQuantizedAutoencoder(Autoencoder):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, nn.Embedding):
-            init.uniform_(module.weight, -1 / self.config.codebook_size, 1 / self.config.codebook_size)
+            # About unit length. Entries that start far smaller than the encoder's vectors mostly go unused.
+            init.normal_(module.weight, std=self.config.latent_size**-0.5)

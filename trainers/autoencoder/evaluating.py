@@ -63,6 +63,15 @@ class EvaluatingTrainer(FittingTrainer):
         self._picture = Picture(self._settings.num_pictured if draws else 0, metric_key_prefix)
         return super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
 
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        """As in `Trainer`, with the reconstructions as predictions and the targets as labels."""
+        result = super().prediction_step(model, inputs, *args, **kwargs)
+        if "inputs" in self.args.include_for_metrics:
+            # Upstream goes on to read the input under the model's `main_input_name`, and a plain module has none.
+            batch = self._complete_batch(inputs)
+            inputs.setdefault(getattr(self.model, "main_input_name", "input_ids"), batch[self._inputs.key(batch)])
+        return result
+
     def _loss_if_any(self, model: nn.Module, batch: Batch, evaluation: Evaluation) -> tuple[Tensor | None, Any]:
         # Measuring here, and not beside the terms, also covers `compute_loss_func` and a `compute_loss` override.
         loss, outputs = super()._loss_if_any(model, batch, evaluation)

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length, unwrap_peft_model
 
 from ...collators.autoencoder import AutoencoderCollator
-from ...errors import LossError
+from ...errors import DataError, LossError
 from ...losses.autoencoding import DECODING, MASK, TARGET, Decoding, mask_for, reconstruction_and_target
 from ...losses.base import Batch, Loss, components, named_terms
 from ...losses.perceptual import SSIM, FeatureLoss
@@ -26,11 +26,11 @@ from ..objective import SOLE_TERM, own_loss
 from .arguments import AutoencoderArguments
 from .dead_latents import IdleStepCounter
 from .diffusers_models import diffusers_kind, run_with_codes, run_with_posterior
-from .inputs import ModelInputs, fitted_collator
+from .inputs import ModelInputs, fitted_collator, in_model_precision
 from .measuring import unpadded
 from .noise import Noise, corrupt, noise_function
 from .outputs import OutputScale, decode, has_reconstruction, logged_scalars
-from .rows import CachedRows, NumberedRows, is_plain_table
+from .rows import CachedRows, NumberedRows, Stream, is_plain_table
 
 
 class FittingTrainer(LossTrainer):
@@ -87,9 +87,14 @@ class FittingTrainer(LossTrainer):
 
     def _batched(self, dataset: Any, cache: bool = False) -> Any:
         """`dataset` as our collator reads it best. Any other collator, or a subclass of ours, gets plain rows."""
+        if hasattr(dataset, "iloc"):
+            raise DataError("Indexing a DataFrame gives columns, not rows. Pass `frame[feature_names].to_numpy()`.")
+        if isinstance(dataset, IterableDataset):
+            return dataset
+        if not hasattr(dataset, "__getitem__"):
+            return Stream(dataset)
         collator = self.data_collator
-        is_indexed = not isinstance(dataset, IterableDataset) and has_length(dataset)
-        if type(collator) is not AutoencoderCollator or not is_indexed:
+        if type(collator) is not AutoencoderCollator or not has_length(dataset):
             return dataset
         budget = int(self._settings.decoded_cache_mb * 2**20)
         # A processor may draw random crops, and each worker would fill a cache of its own.
@@ -126,6 +131,8 @@ class FittingTrainer(LossTrainer):
         """Call the model on the input, and on any other column that its `forward` accepts."""
         batch = {name: value for name, value in batch.items() if name != DECODING}
         batch |= self._inputs.under_other_names(batch)
+        key = self._inputs.key(batch)
+        batch[key] = in_model_precision(batch[key], model)
         if self._diffusers_kind == "VQModel":
             return run_with_codes(self._module, partial(call_forward, model), batch)
         if self._diffusers_kind == "AutoencoderKL" and self._may_read_latents():

@@ -114,6 +114,12 @@ def fitted_collator(
     return fitted
 
 
+def in_model_precision(inputs: Tensor, model: nn.Module) -> Tensor:
+    """Floats in the type of the model's weights, which may be halves. The target keeps its full precision."""
+    weight = next(model.parameters(), inputs)
+    return inputs.to(weight.dtype) if inputs.is_floating_point() and weight.is_floating_point() else inputs
+
+
 def collate_with_optional_target(collator: Callable[[Any], Any], rows: Any) -> Any:
     """Rows to encode or reconstruct may be bare, or lack the target column."""
     if type(collator) is not AutoencoderCollator:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import ModelError, SettingError
-from ...losses.autoencoding import TARGET, declared_reconstruction, find, logits_of
+from ...losses.autoencoding import TARGET, declared_reconstruction, find, logits_of, widened
 from ...losses.base import Batch, Loss, components
 from ...losses.latent import KL, ImportanceWeighted
 from ...losses.quantization import Codebook, Commitment
@@ -15,6 +15,7 @@ from ...losses.reconstruction import BCE, MSE, ElementwiseLoss, Likelihood
 from ...losses.sparsity import DeadLatents
 from ...losses.term import Term
 from ...models.autoencoders.plain import OUTPUT_ACTIVATIONS, Autoencoder
+from .inputs import in_model_precision
 
 
 class OutputScale:
@@ -51,7 +52,7 @@ class OutputScale:
             activation = self._declared if logits_of(outputs) is None else None
         if value.ndim == 3 and TARGET in batch and batch[TARGET].ndim == 4 and hasattr(model, "unpatchify"):
             value = _unpatchified(model, value, batch[TARGET])
-        return value if activation is None else OUTPUT_ACTIVATIONS[activation](value)
+        return value if activation is None else OUTPUT_ACTIVATIONS[activation](widened(value))
 
     def default_loss(self, outputs: Any) -> Loss:
         """For a model that returns no loss: MSE, and whatever else its outputs need in order to train."""
@@ -82,6 +83,7 @@ def logged_scalars(outputs: Any) -> dict[str, Term]:
 
 def decode(model: nn.Module, latents: Tensor, like: Any) -> Any:
     """Outputs for `latents`. A bare tensor from the decoder is given the meaning that it has in `like`."""
+    latents = in_model_precision(latents, model)
     if isinstance(model, Autoencoder):
         return model._decode_outputs(latents)
     decoder = getattr(model, "decode", None) or getattr(model, "decoder", None)

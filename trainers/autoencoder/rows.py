@@ -1,7 +1,7 @@
 """Whole batches from a data set, with the rows' numbers for error messages, and a cache of decoded rows."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,16 @@ from ...collators.autoencoder_columns import Columns
 from ...collators.columns import collate_column
 
 logger = logging.getLogger(__name__)
+
+
+class Stream(torch.utils.data.IterableDataset[Any]):
+    """Any iterable, as a data set."""
+
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self.rows = rows
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.rows)
 
 
 class NumberedRows(torch.utils.data.Dataset[Any]):

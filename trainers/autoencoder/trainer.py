@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from ...errors import DataError, SettingError
@@ -23,7 +23,7 @@ from ..loss import LossTrainer
 from ..randomness import seeded
 from ..signatures import extends
 from .evaluating import EvaluatingTrainer
-from .inputs import collate_with_optional_target
+from .inputs import collate_with_optional_target, in_model_precision
 from .latents import draw_like, encode
 from .noise import Noise
 from .outputs import decode, has_posterior
@@ -112,7 +112,7 @@ class AutoencoderTrainer(EvaluatingTrainer):
         return self._decode(torch.lerp(latents[:1], latents[1:], shares), like=outputs)
 
     def _encode(self, model: nn.Module, batch: Batch) -> Tensor:
-        inputs = batch[self._inputs.key(batch)]
+        inputs = in_model_precision(batch[self._inputs.key(batch)], model)
         return encode(self._module, inputs, batch, partial(self.run_model, model, batch))
 
     def _reconstruct(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -120,10 +120,10 @@ class AutoencoderTrainer(EvaluatingTrainer):
 
     def _decode(self, latents: Tensor, like: Any) -> Tensor:
         module = self._module
-        dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), latents.dtype)
 
         def work(chunk: Tensor, _: nn.Module, batch: Batch) -> Tensor:
-            return self._scale.reconstruction(module, decode(module, chunk.to(self.args.device, dtype), like), batch)
+            outputs = decode(module, chunk.to(self.args.device), like)
+            return self._scale.reconstruction(module, outputs, batch)
 
         with self._inferring():
             chunks = latents.split(self.args.eval_batch_size)
@@ -145,9 +145,8 @@ class AutoencoderTrainer(EvaluatingTrainer):
         """All of `data`, on every process, without noise. A separate target column may be absent."""
         if isinstance(data, Mapping) or not (hasattr(data, "__getitem__") or hasattr(data, "__iter__")):
             raise DataError(f"Expected rows, but got one {type(data).__name__}. Put a single row in a list.")
-        rows = data if isinstance(data, IterableDataset) or hasattr(data, "__getitem__") else list(data)
         collate = partial(collate_with_optional_target, self.data_collator)
-        loader = DataLoader(self._batched(rows), self.args.eval_batch_size, collate_fn=collate)
+        loader = DataLoader(self._batched(data), self.args.eval_batch_size, collate_fn=collate)
         empty = True
         for batch in loader:
             empty = False

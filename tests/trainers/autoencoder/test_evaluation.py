@@ -1,4 +1,5 @@
 import logging
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,18 @@ def test_images_beyond_black_and_white_need_a_pixel_range(caplog):
     assert caplog.text.count("pixel_range") == 1
 
 
+def test_compute_metrics_gets_the_inputs_of_a_plain_module_on_request():
+    settings, seen = {"include_for_metrics": ["inputs"]}, []
+    trainer_for(Bare(), IMAGES, settings=settings, compute_metrics=lambda p: seen.append(p.inputs) or {}).evaluate()
+    np.testing.assert_array_equal(seen[0], IMAGES)
+
+
+def test_a_half_precision_model_is_measured_against_the_exact_target():
+    expected = F.mse_loss(Bare().bfloat16()(IMAGES.bfloat16()).float(), IMAGES).item()
+    metrics = trainer_for(Bare(), IMAGES, settings={"bf16_full_eval": True}).evaluate()
+    assert metrics["eval_mse"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_evaluation_repeats_itself_and_leaves_the_random_stream_alone():
     trainer = trainer_for(vae(), IMAGES, settings={"noise": "gaussian"})
     first = trainer.evaluate()
@@ -192,8 +205,6 @@ def test_each_evaluation_saves_a_picture_and_sends_it_to_tensorboard():
 
 
 def test_evaluation_keeps_no_earlier_batch_alive():
-    import weakref
-
     class Watched(Bare):
         def forward(self, x):
             alive.append(sum(reference() is not None for reference in storages))

@@ -169,6 +169,17 @@ def test_bf16_autocast_stays_near_single_precision(kind):
     assert results[1] == pytest.approx(results[0], rel=0.1)
 
 
+def test_activation_checkpointing_runs_the_bodies_again_and_changes_no_gradient():
+    gradients, calls = [], []
+    for checkpointing in (False, True):
+        model = ready_made("VariationalAutoencoder", body="conv", hidden_sizes=(3, 2))
+        model.encoder[0].register_forward_hook(lambda *_, on=checkpointing: calls.append(on))
+        trainer = trainer_for(model, IMAGES, settings={"activation_checkpointing": checkpointing})
+        gradients.append(tiny.trained_gradient(trainer))
+    tiny.assert_same_gradient(*gradients)
+    assert calls == [False, True, True]
+
+
 # ---- Other libraries' models ----
 
 
