@@ -16,10 +16,11 @@ from .metrics import split_metrics
 from .names import require_known
 from .objects import is_import_path
 from .recipes.base import Recipe, Source
-from .settings import Config, TaskSettings, build_arguments, field_names, typed_fields
+from .settings import Config, TaskSettings, argument_values, field_names, typed_fields
 
 # The task passes these itself.
 _RESERVED = {"self", "args", "model_init", "processing_class"}
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def recipe_for(config: Config) -> Recipe:
@@ -33,13 +34,13 @@ def recipe_for(config: Config) -> Recipe:
     if config.given_arguments is not None:
         known.update(field_names(config.given_arguments))
     require_known(config.values, known, f"the task {config.task.name!r}")
-    recipe.arguments = build_arguments(arguments_class, config)
+    seed = argument_values(arguments_class, config).get("seed", arguments_class.seed)
 
     model, presets = settings.model, config.task.models
     if isinstance(model, str) and not is_import_path(model) and config.model_name not in presets:
         models.require_model(model, presets, settings)
     if isinstance(model, nn.Module) and settings.reset_model:
-        set_seed(recipe.arguments.seed)
+        set_seed(seed)
         models.reset_weights(model)
     return recipe
 
@@ -80,9 +81,13 @@ def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool) -> Any
 
 def _trainer_keywords(recipe: Recipe) -> set[str]:
     cls = recipe.trainer_class(recipe.classes()[0])
-    constructors = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
-    parameters = [each for init in constructors for each in inspect.signature(init).parameters.values()]
-    return {each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)} - _RESERVED
+    names: set[str] = set()
+    for init in (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)):
+        kinds = {name: each.kind for name, each in inspect.signature(init).parameters.items()}
+        names |= {name for name, kind in kinds.items() if kind not in _VARIADIC}
+        if inspect.Parameter.VAR_KEYWORD not in kinds.values():
+            break
+    return names - _RESERVED
 
 
 def _teacher(name: str, recipe: Recipe) -> nn.Module:

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, SettingError
+from ..models.prompted_files import MANIFEST
+from ..models.prompted_lm import PromptedLM
 from ..trainers.safety.checkpoints import checkpoints_in, last_whole_checkpoint, require_whole
 
 Checkpoint = str | os.PathLike[str] | bool | None
 
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*", "adapter_model.*", "prompted_lm.json")
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*", "adapter_model.*", MANIFEST)
 
 
 @dataclass
@@ -72,6 +74,19 @@ def find_weights(
     elif not _has_weights(folder):
         return _newest(folder) if checkpoints_in(folder) else folder
     return folder
+
+
+def require_room(model: Any, output_dir: Path) -> None:
+    """Refuse a run whose saved model would be mixed with another kind, and later be mistaken for it."""
+    own = (
+        "adapter_config.json" if hasattr(model, "peft_config") else MANIFEST if isinstance(model, PromptedLM) else None
+    )
+    kinds = {name for name in ("adapter_config.json", MANIFEST) if (output_dir / name).is_file()}
+    if kinds - {own} or (own and not kinds and _has_weights(output_dir)):
+        raise SettingError(f"{output_dir} holds another kind of model than this run saves. Choose a new `output_dir`.")
+    base = getattr(getattr(model, "active_peft_config", None), "base_model_name_or_path", None)
+    if base and os.path.isdir(base) and Path(base).resolve().parent == output_dir.resolve():
+        raise SettingError(f"The adapter needs {base}, which this run could overwrite. Choose a new `output_dir`.")
 
 
 def looks_like_path(name: str) -> bool:

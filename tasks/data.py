@@ -13,6 +13,7 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from ..errors import DataError, SettingError
+from .files.columns import column_name
 from .files.formats import format_of
 from .names import suggestion
 from .reading import read_dataset
@@ -40,11 +41,13 @@ class Stream(IterableDataset[Any]):
             yield self.seen[position]
 
 
-def as_dataset(source: Any, settings: TaskSettings, may_be_endless: bool = False) -> Any:
+def as_dataset(source: Any, settings: TaskSettings, may_be_endless: bool = False, has_targets: bool = True) -> Any:
     if isinstance(source, str | os.PathLike):
         source = read_dataset(source, **settings.read_options)
     if isinstance(source, datasets.Dataset | datasets.IterableDataset):
-        return _renamed(source, settings.columns)
+        return _renamed(source, settings.columns, has_targets)
+    if settings.columns and has_targets:
+        raise SettingError("`columns` renames the columns of files and `datasets` objects. Rename other rows yourself.")
     if isinstance(source, Mapping):
         raise SettingError(f"The data set is a mapping with the keys {list(source)[:10]}. Pass one data set or path.")
     if isinstance(source, Dataset) or (isinstance(source, Sized) and hasattr(source, "__getitem__")):
@@ -54,13 +57,16 @@ def as_dataset(source: Any, settings: TaskSettings, may_be_endless: bool = False
     raise SettingError(f"The data set is {source!r:.60}, but must be a path, a data set or an iterable of rows.")
 
 
-def _renamed(dataset: Any, columns: Mapping[str, str]) -> Any:
+def _renamed(dataset: Any, columns: Mapping[str, str], needs_all: bool) -> Any:
     """`columns` maps the name that the task wants to the user's. Rows to predict may lack some."""
     present = dataset.column_names or list(columns.values())
-    renames = {own: wanted for wanted, own in columns.items() if own in present and own != wanted}
-    for wanted, own in columns.items():
-        if own not in present and wanted in present and wanted not in ("text", "prompt"):
-            raise DataError(f"`columns` names {own!r}, which the data lacks. {suggestion(own, present)}")
+    renames = {}
+    for wanted, written in columns.items():
+        own = written if written in present else column_name(str(written))
+        if own not in present and needs_all:
+            raise DataError(f"`columns` names {written!r}, which the data lacks. {suggestion(written, present)}")
+        if own in present and own != wanted:
+            renames[own] = wanted
     displaced = [name for name in renames.values() if name in present and name not in renames]
     return dataset.remove_columns(displaced).rename_columns(renames) if renames else dataset
 
@@ -89,7 +95,7 @@ def with_text_column(dataset: Any, wanted: str, alternatives: Iterable[str]) -> 
 
 def missing_column(wanted: str, present: Iterable[str]) -> DataError:
     return DataError(
-        f"The data has no column {wanted!r}, only {list(present)}. Say which it is: `columns: {{{wanted}: ...}}`."
+        f"The data has no column {wanted!r}, only {list(present)}. Rename one: `columns: {{{wanted}: ...}}`."
     )
 
 

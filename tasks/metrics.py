@@ -20,22 +20,29 @@ _BY_CLASS = {
 
 def split_metrics(specs: list[Any], builder: Builder, num_classes: int | None) -> dict[str, Any]:
     """Metric objects and names go to `metrics=`, and functions of an `EvalPrediction` to `compute_metrics=`."""
-    objects: dict[str, Any] = {}
+    objects: list[tuple[str | None, Any]] = []
     functions: dict[str, Callable[..., Any]] = {}
-    for spec in specs:
-        for label, name, settings in _labelled(spec):
-            label = label or (name if isinstance(name, str) and name in _BY_CLASS else None)
-            metric = _metric(name, settings, builder, num_classes)
-            if callable(metric) and not hasattr(metric, "compute"):
-                functions[label or getattr(metric, "__name__", "metric")] = metric
-            else:
-                objects[label or _default_label(metric)] = metric
+    for label, name, settings in _labelled(specs):
+        label = label or (name if isinstance(name, str) and name in _BY_CLASS else None)
+        metric = _metric(name, settings, builder, num_classes)
+        if callable(metric) and not hasattr(metric, "compute"):
+            functions[_unused(label or getattr(metric, "__name__", "metric"), functions)] = metric
+        else:
+            objects.append((label, metric))
     keywords: dict[str, Any] = {}
-    if objects:
-        keywords["metrics"] = objects
+    if any(label for label, _ in objects):
+        named = keywords["metrics"] = dict[str, Any]()
+        for label, metric in objects:
+            named[label or _unused(_default_label(metric), named)] = metric
+    elif objects:
+        keywords["metrics"] = [metric for _, metric in objects]
     if functions:
         keywords["compute_metrics"] = _combined(functions)
     return keywords
+
+
+def _unused(label: str, taken: Mapping[str, Any]) -> str:
+    return f"{label}_{len(taken) + 1}" if label in taken else label
 
 
 def _default_label(metric: Any) -> str:
@@ -67,8 +74,8 @@ def _metric(name: Any, settings: dict[str, Any], builder: Builder, num_classes: 
     if cls is None:
         if settings:
             raise SettingError(
-                f"The metric {name!r} has settings, but isn't a class of torchmetrics, or one of {', '.join(_BY_CLASS)} "
-                "with a known `num_classes`."
+                f"The metric {name!r} has settings, but isn't a class of torchmetrics, or one of "
+                f"{', '.join(_BY_CLASS)} with a known `num_classes`."
             )
         return name  # for `evaluate.load`
     if num_classes and "num_classes" in inspect.signature(cls).parameters:

@@ -1,24 +1,23 @@
 """Models and their processors from names, fresh weights, and adapters."""
 
 import json
-import logging
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from ..errors import CheckpointError, ModelError, SettingError, TrainersmithError, UnknownNameError
 from ..models import autoencoders  # noqa: F401  (registers them with `AutoConfig`)
+from ..trainers.safety.weights import PROMPT_ENCODER_NAME, load_weights
 from .checkpoints import looks_like_path
 from .names import require_known, suggestion
 from .settings import TaskSettings, field_names
-
-logger = logging.getLogger(__name__)
 
 _HUB_KEYWORDS = ("revision", "subfolder", "cache_dir", "local_files_only", "token")
 _ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -78,11 +77,14 @@ def has_file(source: object, name: str) -> bool:
     return isinstance(source, str | Path) and os.path.isfile(os.path.join(source, name))
 
 
-def adapter_base(folder: Path) -> str:
+def adapter_base(folder: Path, otherwise: str | None) -> str:
+    """The model that the adapter in `folder` was trained on, unless that has moved."""
     base = json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
-    if not base:
-        raise CheckpointError(f"{folder} holds an adapter, and doesn't say for which model. Set `model`.")
-    return str(base)
+    if base and (os.path.isdir(base) or not looks_like_path(base)):
+        return str(base)
+    if otherwise is None:
+        raise CheckpointError(f"{folder} holds an adapter for {base!r}, which can't be found. Set `model`.")
+    return otherwise
 
 
 def reset_weights(model: nn.Module) -> None:
@@ -97,7 +99,7 @@ def reset_weights(model: nn.Module) -> None:
         reset()
     elif names := [name for name, _ in model.named_parameters(recurse=False)]:
         raise ModelError(
-            f"reset_model can't initialise {type(model).__name__}.{names[0]}. Give the class a `reset_parameters` method."
+            f"reset_model can't initialise {type(model).__name__}.{names[0]}. Give the class `reset_parameters`."
         )
 
 
@@ -114,12 +116,32 @@ def with_adapter(model: Any, settings: TaskSettings, task_type: str | None, defa
         family = getattr(getattr(model, "config", None), "model_type", None)
         if family not in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
             own_defaults = {"target_modules": _dense_layers(model, defaults.get("modules_to_save", ()))}
+        elif any(isinstance(layer, Conv1D) for layer in model.modules()):
+            own_defaults = {"fan_in_fan_out": True}  # peft would set it, with a warning
     try:
         config = cls(**{"task_type": task_type, **own_defaults, **defaults, **settings.pet_config})
         adapted: nn.Module = peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise SettingError(f"{settings.pet_method} can't be applied: {error} Change `pet_config`.") from error
     return adapted
+
+
+def with_saved_adapter(model: Any, folder: Path) -> nn.Module:
+    """`model` with the adapter in `folder`, ready to train on."""
+    import peft
+
+    with loading(folder):
+        config = peft.PeftConfig.from_pretrained(str(folder))
+        adapted: Any
+        if config.is_prompt_learning and not (folder / PROMPT_ENCODER_NAME).is_file():
+            # Only the prompt itself was saved. peft calls that untrainable, but it trains like any other.
+            adapted = peft.PeftModel.from_pretrained(model, folder)
+            adapted.prompt_encoder.requires_grad_(True)
+        else:
+            config.inference_mode = False
+            adapted = peft.get_peft_model(model, config)
+            load_weights(adapted, folder)
+    return cast(nn.Module, adapted)
 
 
 def _dense_layers(model: nn.Module, trained_whole: Collection[str]) -> list[str]:

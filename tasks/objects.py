@@ -102,7 +102,7 @@ class Builder:
 
     def loss(self, spec: Any, load_teacher: Callable[[str], Any]) -> Any:
         """The sum of the losses in `spec`, each scaled by its setting `weight`."""
-        known = {name: getattr(losses, name) for name in losses.__all__ if name[0].isupper()}
+        known = {name: getattr(losses, name) for name in dir(losses) if name[0].isupper()}
         known = {name: loss for name, loss in known.items() if name not in ("Loss", "Term")}
         parts = []
         for name, settings in entries(spec, "loss"):

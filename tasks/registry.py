@@ -13,7 +13,7 @@ from .names import suggestion
 
 # Named rather than imported, so that listing the tasks needs no torch, and only `grpo` needs TRL.
 _RECIPES = {
-    "general": "base:Recipe",
+    "general": "general:General",
     "text_generation": "language:TextGeneration",
     "text2text": "language:TextToText",
     "text_classification": "classification:TextClassification",

@@ -28,7 +28,7 @@ class _UnnamedError(Exception):
 
 
 def save_config(config: Config, start: Start, run: Mapping[str, Any], output_dir: Path) -> None:
-    """`run` holds the other arguments of the call to `train`. What YAML can't name is listed in a comment and a warning."""
+    """`run` holds the other arguments of `train`. What YAML can't name is listed in a comment and a warning."""
     settings: dict[str, Any] = {"format_version": FORMAT_VERSION, "task": config.task.name}
     defaults = {each.name: each.default for each in dataclasses.fields(config.given_arguments or Config)}
     values = {key: value for key, value in config.values.items() if not key.endswith("_checkpoint")}
@@ -113,7 +113,7 @@ def _constructor_settings(value: object) -> dict[str, Any]:
 
 def _import_path(target: Any) -> str:
     name, module = getattr(target, "__qualname__", "<"), sys.modules.get(target.__module__)
-    if target.__module__.startswith(losses.__name__) and name in losses.__all__:
+    if target.__module__.startswith(losses.__name__) and name in dir(losses):
         return name
     # Importing a script would run it again.
     if "<" in name or module is None or module.__name__ == "__main__":

@@ -30,6 +30,8 @@ PATH_SETTINGS = (
 )
 
 _MERGED = ("model_config", "model_kwargs", "pet_config", "read_options", "columns", "predict_kwargs")
+# Ways to say one thing, so that a later layer's replaces them all.
+_STARTS = ("train_checkpoint", "finetune_checkpoint", "resume_from_checkpoint")
 # `TrainingArguments` works these out, and objects to being given them again.
 _DERIVED = {"gradient_checkpointing", "gradient_checkpointing_kwargs", "generation_batch_size", "local_rank"}
 
@@ -103,7 +105,7 @@ def resolve(args: object, keywords: Mapping[str, Any]) -> Config:
         raise SettingError("The config was written by a newer trainersmith. Upgrade it.")
     task = find_task(keywords.get("task") or given.get("task") or "general")
     layers = [task.settings, given, keywords]
-    chooser = next((layer for layer in reversed(layers) if _model_of(layer) is not None), {})
+    chooser: Mapping[str, Any] = next((layer for layer in reversed(layers) if _model_of(layer) is not None), {})
     model = _model_of(chooser)
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
     model_preset = task.models.get(model, {}) if isinstance(model, str) else {}
@@ -123,6 +125,8 @@ def _model_of(layer: Mapping[str, Any]) -> Any:
 def _merged(layers: list[Mapping[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for layer in layers:
+        if any(layer.get(key) for key in _STARTS):
+            values = {key: value for key, value in values.items() if key not in _STARTS}
         for key, value in layer.items():
             if key in _MERGED and isinstance(value, Mapping | None) and isinstance(values.get(key, {}), Mapping):
                 value = {**values.get(key, {}), **(value or {})}
@@ -153,14 +157,22 @@ def typed_fields(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: converted(name, values[name], hints[name]) for name in field_names(cls) if name in values}
 
 
+def argument_values(cls: type[TrainingArguments], config: Config) -> dict[str, Any]:
+    """The settings that are fields of `cls`. Those of a `TrainingArguments` were checked when it was made."""
+    given = config.given_arguments
+    # `resume_from_checkpoint` may be True here, and goes to `train`.
+    values = {name: value for name, value in config.values.items() if name != "resume_from_checkpoint"}
+    checked = {name: value for name, value in values.items() if given and getattr(given, name, ...) is value}
+    fields = field_names(cls)
+    typed = typed_fields(cls, {name: value for name, value in values.items() if name not in checked})
+    return {name: value for name, value in checked.items() if name in fields} | typed
+
+
 def build_arguments(cls: type[TrainingArguments], config: Config) -> TrainingArguments:
     """The trainer's arguments. A subclass that the user passed keeps its class, or failing that its fields."""
     given = config.given_arguments
     cls = type(given) if isinstance(given, cls) else cls
-    untouched = {name for name in config.values if given and getattr(given, name, ...) is config.values[name]}
-    values = {name: config.values[name] for name in field_names(cls) if name in untouched}
-    skipped = {*untouched, "resume_from_checkpoint"}  # which may be True here, and goes to `train`
-    values |= typed_fields(cls, {name: value for name, value in config.values.items() if name not in skipped})
+    values = argument_values(cls, config)
     if not torch.accelerator.is_available():
         # Without these, the processes of `torchrun` would each train alone.
         values.setdefault("use_cpu", True)
@@ -170,7 +182,7 @@ def build_arguments(cls: type[TrainingArguments], config: Config) -> TrainingArg
         arguments = cls(**values)
     except (ValueError, TypeError, OSError) as error:
         raise SettingError(f"The training settings are invalid: {error}") from error
-    for name in untouched - set(field_names(cls)):
+    for name in config.values.keys() & set(field_names(given or cls)) - set(field_names(cls)):
         setattr(arguments, name, config.values[name])
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
         if getattr(arguments, name) < 1:

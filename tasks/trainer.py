@@ -20,7 +20,7 @@ from ..trainers.safety.checkpoints import checkpoints_in
 from . import sharded
 from .assembly import build_trainer, recipe_for
 from .callbacks import EvaluationOnly
-from .checkpoints import Checkpoint, Start, check_types, find_start, find_weights
+from .checkpoints import Checkpoint, Start, check_types, find_start, find_weights, require_room
 from .data import INPUT_TYPES
 from .models import require_model
 from .plot import plot_losses
@@ -274,6 +274,7 @@ class TaskTrainer:
             raise SettingError("`do_eval` needs an `eval_dataset`.")
 
         trainer = self._for_training(start, converts)
+        require_room(unwrap(trainer.model), self._output_dir)
         recipe.before_training(trainer)
         if settings.save_config and trainer.args.should_save:
             run = {"do_eval": do_eval, "ignore_data_skip": ignore_data_skip, "data_skip_steps": data_skip_steps}
@@ -303,9 +304,8 @@ class TaskTrainer:
                     "%s was sharded for %d processes, not %d, so only its weights return.", source, saved_by, running
                 )
                 start.resumes = False
-        # The checkpoint knows its model better than the preset does. A new adapter has parts that a loaded one lacks.
-        is_unbuilt = self._trainer is None and not self._recipe.settings.pet_method
-        if start.resumes and is_unbuilt and not sharded.is_sharded(Path(str(source))):
+        # The checkpoint knows its model better than the preset does.
+        if start.resumes and self._trainer is None and not sharded.is_sharded(Path(str(source))):
             self._trainer = build_trainer(self._recipe, source, for_training=True)
         if not start.resumes:
             if source is not None:

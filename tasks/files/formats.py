@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ...errors import DataError
 from .arrays import read_npy, read_parquet
-from .images import IMAGE_SUFFIXES, read_images
+from .images import IMAGE_SUFFIXES, METADATA_NAMES, read_images, read_listed_images
 from .options import ReadOptions
 from .records import read_records
 from .tables import read_table
@@ -43,6 +43,8 @@ def read_batches(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
 
 def _reader(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
     name = _ALIASES.get(options.format, options.format) if options.format else format_of(path)
+    if listing := next((path / each for each in METADATA_NAMES if (path / each).is_file()), None):
+        return read_listed_images(listing, pa.Table.from_batches(read_batches(listing, options)))
     if path.is_dir() or name == "image":
         return read_images(path)
     if name not in _READERS:

@@ -37,6 +37,21 @@ IMAGE_SUFFIXES = frozenset(
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _ROWS = 1024
+METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
+
+def read_listed_images(listing: Path, table: pa.Table) -> Iterator[pa.RecordBatch]:
+    """The images that the column `file_name` of a folder's table lists, with its other columns."""
+    if "file_name" not in table.column_names:
+        raise DataError(f"{listing} needs a column `file_name`, with each image's path inside the folder.")
+    present = set(_image_files(listing.parent))
+    files = [listing.parent / str(name).strip().replace("\\", "/") for name in table["file_name"].to_pylist()]
+    if missing := [file for file in files if file not in present]:
+        raise DataError(f"{listing} lists {len(missing)} images that aren't in its folder, first {missing[0]}.")
+    if unlisted := len(present - set(files)):
+        logger.warning("%s: left out %d images that it doesn't list.", listing, unlisted)
+    others = table.drop_columns("file_name")
+    yield _batch(files, {name: others[name].combine_chunks() for name in others.column_names}, {})
 
 
 def read_images(path: Path) -> Iterator[pa.RecordBatch]:
@@ -48,15 +63,16 @@ def read_images(path: Path) -> Iterator[pa.RecordBatch]:
         raise DataError(f"{path} holds the splits {classes}, each with its classes. Name one: {path / classes[0]}.")
     if classes and (loose := folders.count(())):
         logger.warning("%s: %d images are in no class folder, and have no label.", path, loose)
-    _check((str(file), file) for file in files)
+    ids = {name: position for position, name in enumerate(classes)}
+    labels = {"label": pa.array([ids[parts[0]] if parts else None for parts in folders], pa.int64())}
+    yield _batch(files, labels if classes else {}, {"label": {"_type": "ClassLabel", "names": classes}})
 
-    features: dict[str, object] = {"image": {"_type": "Image"}}
-    columns = {"image": pa.array([{"path": str(file.absolute())} for file in files], _IMAGE)}
-    if classes:
-        ids = {name: position for position, name in enumerate(classes)}
-        features["label"] = {"_type": "ClassLabel", "names": classes}
-        columns["label"] = pa.array([ids[parts[0]] if parts else None for parts in folders], pa.int64())
-    yield pa.record_batch(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+
+def _batch(files: list[Path], columns: dict[str, pa.Array], features: dict[str, object]) -> pa.RecordBatch:
+    _check((str(file), file) for file in files)
+    images = pa.array([{"path": str(file.absolute())} for file in files], _IMAGE)
+    info = {"info": {"features": {**features, "image": {"_type": "Image"}}}}
+    return pa.record_batch({"image": images, **columns}, metadata={"huggingface": json.dumps(info)})
 
 
 def check_image_column(column: pa.Array, path: Path, first_row: int) -> None:
@@ -74,7 +90,9 @@ def _is_image(name: str, content: bytes) -> bool:
 
 
 def _image_files(folder: Path) -> list[Path]:
-    images, others, seen = [], [], set()
+    images: list[Path] = []
+    others: list[Path] = []
+    seen = set()
     for parent, children, names in os.walk(folder, onerror=_raise, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:  # a link back up the tree
             children.clear()
@@ -82,7 +100,7 @@ def _image_files(folder: Path) -> list[Path]:
         seen.add(real)
         children[:] = sorted(child for child in children if not child.startswith((".", "__MACOSX")))
         for name in sorted(names):
-            if not name.startswith(".") and name.lower() not in ("thumbs.db", "desktop.ini"):
+            if not name.startswith(".") and name.lower() not in ("thumbs.db", "desktop.ini", *METADATA_NAMES):
                 file = Path(parent, name)
                 (images if file.suffix.lower() in IMAGE_SUFFIXES else others).append(file)
     if not images:

@@ -100,10 +100,8 @@ def _unwrapped(values: list[Located], path: Path, field: str | None) -> Iterator
         raise DataError(f"{path} isn't one object with a list under {field!r}. Correct `field`, or leave it out.")
     if field is None and len(tables) > 1:
         raise DataError(f"{path} holds rows under each of {tables}. Choose one with `field`.")
-    if field is not None or tables:
-        rows = members[field or tables[0]]
-    else:
-        rows = _by_column(members) or [whole]
+    key = tables[0] if field is None and tables else field
+    rows: list[Any] = (_by_column(members) or [whole]) if key is None else members[key]
     return ((size // len(rows), line, row) for row in rows)
 
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 from ...collators.autoencoder import AutoencoderCollator
 from ...collators.autoencoder_columns import Columns
 from ...errors import DataError, SettingError
-from ...models.autoencoders import AutoencoderConfig
+from ...models.autoencoders import Autoencoder, AutoencoderConfig, VariationalAutoencoderConfig
+from ...trainers.autoencoder.outputs import OutputScale
 from ...trainers.randomness import seeded
 from ..data import first_rows
 from ..names import require_known
@@ -68,8 +69,19 @@ class Autoencoding(Recipe):
         collator = AutoencoderCollator(input_argument="inputs", processing_class=processor, **settings)
         rows = first_rows(data, 64)
         batch = collator(Columns.of_rows(rows, list(range(len(rows)))))
+        inputs = batch["inputs"]
         # The model takes a sequence one position at a time.
-        return {"input_shape": list(batch["inputs"].shape[2 if "attention_mask" in batch else 1 :]), **given}
+        found: dict[str, Any] = {"input_shape": list(inputs.shape[2 if "attention_mask" in batch else 1 :])}
+        is_pixels = inputs.ndim == 4 and inputs.min() >= 0 and inputs.max() <= 1
+        if is_pixels and issubclass(config_class, VariationalAutoencoderConfig) and not self.config.values.get("loss"):
+            # This makes the default loss BCE. Beside a squared error on [0, 1], the KL term empties the latents.
+            found["output_activation"] = "sigmoid"
+        return found | given
+
+    def before_training(self, trainer: Any) -> None:
+        """Keep the sigmoid that BCE implies in the model's config, so that a checkpoint predicts without the loss."""
+        if isinstance(model := trainer.model, Autoencoder) and model.config.output_activation is None:
+            model.config.output_activation = OutputScale(trainer.loss, None, model).activation
 
     def rows(self, input_data: Any, trainer: Any) -> Any:
         self._table_columns = None

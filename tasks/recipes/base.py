@@ -1,4 +1,4 @@
-"""The `general` task, and what every other one starts from."""
+"""What every task starts from."""
 
 import os
 from collections.abc import Mapping
@@ -15,13 +15,12 @@ from transformers import AutoModel, AutoTokenizer, PreTrainedConfig, PreTrainedM
 
 from ... import trainers
 from ...errors import CheckpointError, ModelError, SettingError
-from ...trainers.batches import forward_parameters
 from ...trainers.safety.weights import load_weights
 from .. import models
 from ..data import as_dataset
 from ..names import require_known
 from ..objects import Builder, is_import_path
-from ..settings import Config, TaskSettings, field_names
+from ..settings import Config, TaskSettings, build_arguments, field_names
 
 Source = Path | str | None
 
@@ -35,7 +34,6 @@ class Recipe:
     peft_task: ClassVar[str | None] = None
 
     num_classes: int | None = None
-    arguments: Any
     _adapted: Any = None
 
     def __init__(self, config: Config, settings: TaskSettings) -> None:
@@ -44,6 +42,11 @@ class Recipe:
     def classes(self) -> tuple[Any, Any]:
         """The trainer whose keywords the task takes, and the class of its arguments."""
         return getattr(trainers, self.trainer_name), getattr(trainers, self.arguments_name)
+
+    @cached_property
+    def arguments(self) -> Any:
+        # Not made early: making any resets accelerate's state, which other trainers need until the next is built.
+        return build_arguments(self.classes()[1], self.config)
 
     def parts(self, checkpoint: Source, for_training: bool) -> dict[str, Any]:
         """The trainer's keywords that the task decides."""
@@ -93,15 +96,15 @@ class Recipe:
     # ---- The model ----
 
     def model(self, checkpoint: Source, for_training: bool) -> nn.Module:
-        spec, is_default = self.settings.model, self.config.model_is_default
+        spec = self.settings.model
+        users_own = not isinstance(spec, str | None) or (is_import_path(spec) and "trainersmith." not in str(spec))
         if checkpoint is None and models.has_file(spec, "adapter_config.json"):
-            checkpoint, is_default = spec, True
+            checkpoint, spec = spec, None
         adapter = Path(str(checkpoint)) if models.has_file(checkpoint, "adapter_config.json") else None
-        if adapter and (is_default or spec is None):
-            spec = models.adapter_base(adapter)
+        if adapter and not users_own and not self.settings.reset_model:
+            spec = models.adapter_base(adapter, None if self.config.model_is_default else spec)
 
         weights = None if adapter else checkpoint
-        users_own = not isinstance(spec, str | None) or (is_import_path(spec) and not spec.startswith("trainersmith."))
         if weights and not users_own and (isinstance(weights, str) or models.has_file(weights, "config.json")):
             model: nn.Module = self.pretrained(weights, must_be_whole=not for_training)
         else:
@@ -111,10 +114,11 @@ class Recipe:
         return self._with_adapter(model, adapter, for_training)
 
     def pretrained(self, name: str | Path, fresh: bool = False, must_be_whole: bool = False) -> Any:
+        name = os.path.abspath(name) if os.path.isdir(name) else name  # an adapter records it
         config = models.load_config(name, self.settings)
         new_head = self.configure(config) or bool({"num_labels", "id2label"} & self.settings.model_config.keys())
         saved_as = (config.architectures or [""])[0]
-        cls = self.auto_class or (getattr(transformers, saved_as) if saved_as in dir(transformers) else AutoModel)
+        cls: Any = self.auto_class or (getattr(transformers, saved_as) if saved_as in dir(transformers) else AutoModel)
         # Half-precision weights would round small updates away. `bf16: true` gives mixed precision.
         keywords = {"dtype": torch.float32, **self.settings.model_kwargs, **models.hub_keywords(self.settings)}
         with models.loading(name):
@@ -182,15 +186,7 @@ class Recipe:
             load_weights(model, saved)
             return model
         if saved:
-            import peft
-
-            with models.loading(saved):
-                self._adapted = peft.PeftModel.from_pretrained(model, saved)
-            # peft refuses `is_trainable` for a saved prompt, which trains as well as any adapter.
-            if self._adapted.active_peft_config.is_prompt_learning:
-                self._adapted.prompt_encoder.requires_grad_(True)
-            else:
-                self._adapted.set_requires_grad("default")
+            self._adapted = models.with_saved_adapter(model, saved)
         elif self.settings.pet_method and for_training:
             self._adapted = models.with_adapter(model, self.settings, self.peft_task, self.adapter_defaults(model))
         else:
@@ -249,14 +245,14 @@ class Recipe:
             return list(input_data[None] if self.is_one_example(input_data, trainer) else input_data)
         if isinstance(input_data, Image.Image):
             return [input_data]
-        return list(input_data) if isinstance(input_data, list | tuple) else self.dataset(input_data)
+        if isinstance(input_data, list | tuple):
+            return list(input_data)
+        return self.prepared(as_dataset(input_data, self.settings, has_targets=False))
 
     def is_one_example(self, array: Any, trainer: Any) -> bool:
         return bool(array.ndim <= 1)
 
     def predict(self, trainer: Any, rows: Any, **keywords: Any) -> dict[str, Any]:
-        if getattr(rows, "column_names", None) == ["features"]:  # from a `.npy` file
-            rows = rows.rename_column("features", next(iter(forward_parameters(trainer.model))))
         return {"predictions": self.outputs(trainer, rows, keywords)}
 
     def outputs(self, trainer: Any, rows: Any, keywords: Mapping[str, Any]) -> Any:

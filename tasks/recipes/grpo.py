@@ -38,7 +38,7 @@ class Reinforcement(EmbedsToText):
         is_prompted = isinstance(keywords["model"], PromptedLM)
         del keywords["prompt_encoder"]
         if keywords["train_dataset"] is None and keywords["eval_dataset"] is None and not self._rewards():
-            return self._writer(keywords["model"], keywords["processing_class"])
+            return self._writer(keywords["model"], keywords["processing_class"], keywords["args"])
         if not (rewards := self._rewards()):
             raise SettingError("The task 'grpo' needs `reward_funcs`, such as `rewards:correct` for rewards.py.")
         # TRL asks for a training set even to evaluate.
@@ -50,7 +50,9 @@ class Reinforcement(EmbedsToText):
 
     def predict(self, trainer: Any, rows: Any, **keywords: Any) -> dict[str, Any]:
         writer = (
-            trainer if hasattr(trainer, "generate") else self._writer(unwrap(trainer.model), trainer.processing_class)
+            trainer
+            if hasattr(trainer, "generate")
+            else self._writer(unwrap(trainer.model), trainer.processing_class, trainer.args)
         )
         return super().predict(writer, rows, **keywords)
 
@@ -71,9 +73,9 @@ class Reinforcement(EmbedsToText):
     def _placeholder(self) -> list[dict[str, str]]:
         return [{"prompt": "."}] * self.arguments.generation_batch_size
 
-    def _writer(self, model: nn.Module, tokenizer: Any) -> Any:
+    def _writer(self, model: nn.Module, tokenizer: Any, args: Any) -> Any:
         """A supervised trainer around the policy, for its `generate`."""
         cls: Any = trainers.EmbedsTrainer if isinstance(model, PromptedLM) else trainers.CausalLMTrainer
         shared = ("output_dir", "per_device_eval_batch_size", "use_cpu", "ddp_backend", "seed", "bf16", "fp16")
-        arguments = trainers.LossArguments(**{name: getattr(self.arguments, name) for name in shared})
+        arguments = trainers.LossArguments(**{name: getattr(args, name) for name in shared})
         return cls(model=model, args=arguments, processing_class=tokenizer)

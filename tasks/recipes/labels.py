@@ -23,7 +23,7 @@ _ROWS_OF_A_STREAM = 10_000
 
 
 def label_of(row: Any) -> Any:
-    label = (
+    label: Any = (
         row.get("label", row.get("labels")) if isinstance(row, Mapping) else row[1] if isinstance(row, tuple) else None
     )
     label = label.tolist() if hasattr(label, "tolist") else label

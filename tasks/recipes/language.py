@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
 from ... import trainers
-from ...errors import DataError
+from ...errors import DataError, SettingError
 from ..data import names_a_file, with_text_column
 from ..names import require_known
 from .base import Recipe, Source
@@ -47,7 +47,12 @@ class TextGeneration(TextRecipe):
         known = [*vars(GenerationConfig()), "generation_config", "logits_processor", "stopping_criteria"]
         require_known(keywords, [*known, "prefix_allowed_tokens_fn"], "`generate`")
         prompts = [self.prompt(row, number, trainer) for number, row in enumerate(rows)]
-        return {"predictions": trainer.generate(prompts, **keywords)}
+        try:
+            return {"predictions": trainer.generate(prompts, **keywords)}
+        except ValueError as error:
+            if any(f"`{name}`" in str(error) for name in keywords):  # how `generate` refuses a setting
+                raise SettingError(str(error)) from error
+            raise
 
     def prompt(self, row: Any, number: int, trainer: Any) -> Any:
         if isinstance(row, Mapping):

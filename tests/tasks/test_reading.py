@@ -169,3 +169,13 @@ for rows in (4_000, 40_000):
 """
     small, large = map(int, subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert large - small < 20_000  # kB, where the file grew by 54,000
+
+
+def test_a_folders_table_gives_its_images_their_columns(caplog):
+    save_images("data/a.png", "data/more/b.png", "data/c.png")
+    Path("data/metadata.csv").write_text("File name;Label\nmore\\b.png;dog\na.png;cat\n")
+    assert [(row["image"].getpixel((0, 0)), row["label"]) for row in read_dataset("data")] == [(1, "dog"), (0, "cat")]
+    assert "left out 1 images" in caplog.text
+    Path("data/a.png").unlink()
+    with pytest.raises(DataError, match=r"first data.a\.png"):
+        read_dataset("data")

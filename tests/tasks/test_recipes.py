@@ -186,9 +186,11 @@ def test_image_classification_takes_every_kind_of_image(saved, quick, pictures):
     )
 
 
-@pytest.mark.parametrize("name", ["plain", "conv", "vae", "vq_vae", "sparse"])
-def test_each_autoencoder_takes_its_shape_from_the_images(quick, pictures, name):
-    task = TaskTrainer(quick, "autoencoder", model_name=name, train_dataset=pictures)
+@pytest.mark.parametrize(
+    ("name", "loss"), [("plain", "BCE"), ("conv", None), ("vae", None), ("vq_vae", None), ("sparse", None)]
+)
+def test_each_autoencoder_takes_its_shape_from_the_images(quick, pictures, name, loss):
+    task = TaskTrainer(quick, "autoencoder", model_name=name, train_dataset=pictures, loss=loss)
     task.train()
     image = Image.open("pictures/red/0.png")
     result = task.predict(input_data=image)
@@ -242,10 +244,12 @@ def test_grpo_raises_the_reward_that_the_config_names(saved, grpo, texts):
     before = task.evaluate()["eval_reward"]
     task.train()
     assert type(task.trainer) is trainersmith.CustomGRPOTrainer
-    assert task.evaluate()["eval_reward"] > before + 0.3
     result = task.predict(input_data="row 1 of text", max_new_tokens=1)
     assert "a" <= result["predictions"][0] <= "m"
+    assert task.evaluate()["eval_reward"] > before + 0.3
     assert reloaded("grpo", input_data="row 1 of text", max_new_tokens=1) == result
+    Path("few.txt").write_text("row 1 of text")
+    assert TaskTrainer(grpo, "grpo").evaluate("few.txt", "run")["eval_reward"] > before + 0.3
 
 
 def test_grpo_goes_on_from_embeds_to_text(saved, quick, grpo):

@@ -93,12 +93,13 @@ def test_training_arguments_are_taken_whole_and_left_unchanged(saved, texts, cls
         ({"loss": {"Focal": {"gama": 1}}}, "Did you mean 'gamma'"),
         ({"loss": "nowhere:f"}, "can't be imported"),
         ({"loss": "math:sqr"}, "Did you mean 'sqrt'"),
+        ({"task": "grpo", "compute_metrics": "math:sqrt"}, "isn't a setting of the task 'grpo'"),
         ({"format_version": 2}, "newer"),
     ],
 )
 def test_a_wrong_setting_is_named(saved, settings, message):
     with pytest.raises(SettingError, match=message):
-        _ = TaskTrainer(settings, "text_generation", saved["lm"]).trainer
+        _ = TaskTrainer({"task": "text_generation"} | settings, model=saved["lm"]).trainer
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_yaml_names_losses_and_finds_files_beside_itself(saved):
     Path("project").mkdir()
     config("abc\n", "project/data.txt")
     config("def sure(outputs, batch, power):\n    return outputs.log_probs.exp() ** power\n", "project/my_losses.py")
-    text = "eval_dataset: data.txt\nloss:\n  - NLL\n  - ZLoss: {weight: 1e-2}\n  - my_losses:sure: {power: 2, weight: -3}\n"
+    text = "eval_dataset: data.txt\nloss:\n- NLL\n- ZLoss: {weight: 1e-2}\n- my_losses:sure: {power: 2, weight: -3}\n"
     metrics = TaskTrainer(config(text, "project/config.yaml"), "text_generation", saved["lm"]).evaluate()
 
     ids = torch.tensor([*tiny.tokenizer()("abc")["input_ids"], tiny.EOS])

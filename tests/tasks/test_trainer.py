@@ -110,7 +110,7 @@ def test_true_is_the_newest_whole_checkpoint(line, whole):
     with pytest.raises(CheckpointError, match=r"model\.safetensors is truncated"):
         line().evaluate(ROWS, "run/checkpoint-7")
     for missing in (True, "run/checkpoint-9"):
-        with pytest.raises(CheckpointError, match="no (whole )?checkpoint"):
+        with pytest.raises(CheckpointError, match=r"no (whole )?checkpoint"):
             line(output_dir="empty").train(missing)
 
 
@@ -252,3 +252,27 @@ def test_layout_arguments_only_draw_a_warning(line, caplog):
         == line().evaluate(ROWS)["eval_loss"]
     )
     assert caplog.text.count("aren't needed") == 1
+
+
+def test_making_another_task_leaves_this_one_working(line):
+    first = line()
+    before = first.evaluate(ROWS)["eval_loss"]
+    line()
+    assert first.evaluate(ROWS)["eval_loss"] == before
+
+
+def test_an_adapter_returns_to_the_model_that_it_was_trained_on(saved, quick, texts):
+    settings = quick | {"task": "text_generation", "model": saved["lm"], "train_dataset": texts, "learning_rate": 0.05}
+    TaskTrainer(settings).train()
+    for start in (False, True):
+        with pytest.raises(SettingError, match="new `output_dir`"):
+            TaskTrainer(settings, pet_method="lora").finetune(start)
+
+    settings |= {"output_dir": "tuned", "pet_method": "lora", "finetune_checkpoint": "run"}
+    tuned = TaskTrainer(settings, save_strategy="steps", save_steps=1)
+    tuned.finetune()
+    expected = pytest.approx(tuned.evaluate(texts)["eval_loss"], rel=1e-6)
+    assert TaskTrainer(settings).evaluate(texts, True)["eval_loss"] == expected
+    resumed = TaskTrainer(settings, output_dir="again", resume_from_checkpoint="tuned/checkpoint-1")
+    resumed.finetune()
+    assert resumed.evaluate(texts)["eval_loss"] == expected
