@@ -45,10 +45,15 @@ class PromptedLM(nn.Module):
 
     def __init__(self, lm: nn.Module, prompt_encoder: nn.Module | None = None) -> None:
         super().__init__()
-        if not hasattr(lm, "get_input_embeddings"):
+        if not (isinstance(lm, nn.Module) and hasattr(lm, "get_input_embeddings")):
             raise ModelError(
                 f"{type(lm).__name__} has no `get_input_embeddings()`, which is needed to embed the text around the "
                 "vectors. Add that method, returning the token embedding module, and accept `inputs_embeds` in forward."
+            )
+        if any(isinstance(module, PromptedLM) for module in lm.modules()):
+            raise ModelError(
+                f"The {type(lm).__name__} holds a PromptedLM, whose encoder would never run. Wrap the language model "
+                "instead: model.lm = get_peft_model(model.lm, config)."
             )
         if not isinstance(prompt_encoder, nn.Module | None):
             raise ModelError(

@@ -119,6 +119,8 @@ def test_what_cannot_work_is_named():
         PromptedLM(nn.Linear(2, 2))
     with pytest.raises(ModelError, match=r"nn\.Module"):
         PromptedLM(tiny.lm(), lambda vectors: vectors)
+    with pytest.raises(ModelError, match="holds a PromptedLM"):
+        PromptedLM(peft.get_peft_model(PromptedLM(tiny.lm()), peft.LoraConfig(target_modules=["q_proj"])))
     with pytest.raises(ModelError, match="hidden state"):
         PromptedLM(tiny.lm(), nn.GRU(4, 16, batch_first=True)).embed_prompt(batch())
     with pytest.raises(SettingError, match="must divide"):
