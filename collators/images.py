@@ -14,7 +14,6 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from ..errors import DataError
-from .png import decode_plain_png
 
 Pixels: TypeAlias = NDArray[Any]
 """`(C, H, W)`: bytes, or floats on which 1 is white. Bytes are kept as long as possible, being a quarter the size."""
@@ -74,8 +73,6 @@ def _from_file(source: Any) -> Pixels:
         if source["bytes"] is None:
             # Only `datasets` can follow the paths that it writes into archives.
             return _from_pil(datasets.Image().decode_example(dict(source)))
-        if (plain := decode_plain_png(source["bytes"])) is not None:
-            return _bytes_of(plain)
         source = io.BytesIO(source["bytes"])
     with Image.open(source) as image:
         return _from_pil(image)
@@ -96,10 +93,7 @@ def _from_pil(image: Image.Image) -> Pixels:
     if image.has_transparency_data:
         # What lies under a transparent pixel is arbitrary, so show the image on white, as a viewer does.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return _bytes_of(image if image.mode == mode else image.convert(mode))
-
-
-def _bytes_of(image: Image.Image) -> Pixels:
+    image = image if image.mode == mode else image.convert(mode)
     return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1).transpose(2, 0, 1)
 
 

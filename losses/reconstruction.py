@@ -38,14 +38,14 @@ def checked_reduction(reduction: Reduction) -> Reduction:
 class ElementwiseLoss(Loss):
     """A loss with one value for each element of the target."""
 
+    _name: str
+
     def __init__(self, reduction: Reduction = "mean") -> None:
         self.reduction = checked_reduction(reduction)
 
     def __call__(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         values = self._elements(outputs, batch)
         return {self._name: reduced(values, mask_for(values, batch), self.reduction)}
-
-    _name: str
 
     @abstractmethod
     def _elements(self, outputs: Any, batch: Batch) -> Tensor: ...

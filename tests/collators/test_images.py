@@ -9,7 +9,7 @@ from PIL import Image
 
 from trainersmith import AutoencoderCollator
 from trainersmith.collators.images import read_pixels
-from trainersmith.collators.png import decode_plain_png
+from trainersmith.collators.png import decode_plain_pngs
 from trainersmith.errors import DataError
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 10, 3), dtype=np.uint8)
@@ -84,9 +84,18 @@ def test_the_png_shortcut_matches_pil_and_leaves_it_every_other_file():
     rng = np.random.default_rng(0)
     for channels in [(), (3,)] * 20:
         # Smooth images make the encoder use each of PNG's filters.
-        pixels = rng.integers(0, rng.integers(2, 99), (*rng.integers(1, 40, 2), *channels)).cumsum(0).astype(np.uint8)
-        np.testing.assert_array_equal(decode_plain_png(encoded(Image.fromarray(pixels))), pixels)
-    assert [kind for kind, (data, _) in FILES.items() if decode_plain_png(data)] == ["grey", "colour"]
+        pixels = rng.integers(0, rng.integers(2, 99), (3, *rng.integers(1, 40, 2), *channels)).cumsum(1).astype("u1")
+        decoded = decode_plain_pngs([encoded(Image.fromarray(image)) for image in pixels])
+        np.testing.assert_array_equal(decoded.transpose(0, 2, 3, 1).reshape(pixels.shape), pixels)
+    assert [kind for kind, (data, _) in FILES.items() if decode_plain_pngs([data]) is not None] == ["grey", "colour"]
+    assert decode_plain_pngs([FILES["grey"][0], encoded(Image.fromarray(GREY.T))]) is None
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_channels": 1}, {"image_size": 4}])
+def test_stored_files_and_opened_ones_give_the_same_batch(settings):
+    collator, (data, _) = AutoencoderCollator(**settings), FILES["colour"]
+    stored, opened = ({"image": image} for image in ({"bytes": data, "path": None}, Image.open(io.BytesIO(data))))
+    torch.testing.assert_close(collator([stored]), collator([opened]), rtol=0, atol=0)
 
 
 def test_a_damaged_png_is_an_error_or_reads_as_it_does_in_pil():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from ...collators.autoencoder import AutoencoderCollator
 from ...losses.autoencoding import TARGET, mask_for, reconstruction_and_target
@@ -37,19 +37,23 @@ class EvaluatingTrainer(FittingTrainer):
         self._pixels = PixelScale(self._settings.pixel_range, collator._image_processor)
         self._picture = Picture(0, "eval")
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
         """As in `Trainer`, but seeded, and with the built-in metrics and a picture."""
         # Building a loader draws from the global generator too, so the seed goes around all of it.
         with seeded(self.args.seed, self.args.device):
-            metrics = super().evaluate(*args, **kwargs)
+            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
         # Only now has TensorBoard's callback opened its writer for certain.
         self._picture.publish(Path(self.args.output_dir or ""), self.state.global_step, self.callback_handler.callbacks)
         return metrics
 
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
+    def predict(
+        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
         """As in `Trainer`, but seeded. The predictions are the reconstructions, and the labels are the targets."""
         with seeded(self.args.seed, self.args.device):
-            return super().predict(*args, **kwargs)
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
     def evaluation_loop(
         self,

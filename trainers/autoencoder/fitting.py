@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -31,6 +32,8 @@ from .measuring import unpadded
 from .noise import Noise, corrupt, noise_function
 from .outputs import OutputScale, decode, has_reconstruction, logged_scalars
 from .rows import CachedRows, NumberedRows, Stream, is_plain_table
+
+logger = logging.getLogger(__name__)
 
 
 class FittingTrainer(LossTrainer):
@@ -97,10 +100,13 @@ class FittingTrainer(LossTrainer):
         if type(collator) is not AutoencoderCollator or not has_length(dataset):
             return dataset
         budget = int(self._settings.decoded_cache_mb * 2**20)
-        # A processor may draw random crops, and each worker would fill a cache of its own.
-        is_fixed = is_plain_table(dataset) and collator.processing_class is None
-        if cache and budget > 0 and is_fixed and not self.args.dataloader_num_workers:
-            return CachedRows(dataset, collator, budget)
+        if cache and budget > 0:
+            if not is_plain_table(dataset) or collator.processing_class is not None:
+                logger.info("Decoded rows aren't cached: the data set or the processing_class may vary them.")
+            elif self.args.dataloader_num_workers:
+                logger.info("Decoded rows aren't cached: each of the loader's workers would fill a cache of its own.")
+            else:
+                return CachedRows(dataset, collator, budget)
         return NumberedRows(dataset, collator)
 
     def _complete_batch(self, batch: Batch) -> Batch:

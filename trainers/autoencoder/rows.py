@@ -72,7 +72,7 @@ class CachedRows(NumberedRows):
         if self._layout is None:
             self._allocate(fresh)
         if not self._budget or not all(_fits(fresh.batch.get(name), store) for name, store in self._stored.items()):
-            logger.info("Decoded rows aren't cached: they differ in shape or type, or none fits in decoded_cache_mb.")
+            logger.info("Decoded rows aren't cached: their shape or type varies, or none fits in decoded_cache_mb.")
             self._budget, self._stored = 0, {}
             return self._columns(indices)
         self._write(rows[missing], fresh)
