@@ -39,7 +39,8 @@ def draw_like(latents: Tensor, count: int) -> Tensor:
     """Draws from the Gaussian with the mean and the full covariance of `latents`, which is never formed."""
     mean = latents.mean(0)
     mixture = torch.randn(count, len(latents), dtype=latents.dtype) / max(1, len(latents) - 1) ** 0.5
-    return mean + (mixture @ (latents - mean).flatten(1)).reshape(count, *mean.shape)
+    offsets: Tensor = torch.tensordot(mixture, latents - mean, dims=1)
+    return mean + offsets
 
 
 def _named_latents(outputs: Any) -> Tensor | None:
