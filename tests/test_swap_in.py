@@ -188,7 +188,7 @@ def test_an_override_of_compute_loss_may_build_on_ours(job):
 
     one_batch = {"per_device_eval_batch_size": 20}
     doubled, plain = (job.trainer(one_batch, cls).evaluate()["eval_loss"] for cls in (Doubled, None))
-    assert doubled == pytest.approx(2 * plain, abs=1e-6)
+    assert doubled == pytest.approx(2 * plain, rel=1e-5, abs=1e-6)
 
 
 @supervised

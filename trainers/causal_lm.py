@@ -15,6 +15,7 @@ from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX, Terms
 from .batches import forward_parameters
 from .language.arguments import LanguageArguments
+from .language.rows import prompt_row
 from .language.stock import alteration
 from .language.trainer import LanguageTrainer, ModelInputs
 
@@ -72,8 +73,7 @@ class CausalLMTrainer(LanguageTrainer):
         return super()._default_terms(outputs, batch)
 
     def _collate_prompts(self, prompts: list[Any]) -> Batch:
-        rows = [prompt if isinstance(prompt, Mapping) else _prompt_row(prompt) for prompt in prompts]
-        batch = CausalLMCollator(self._output_tokenizer())([_without_answer(row) for row in rows])
+        batch = CausalLMCollator(self._output_tokenizer())([_without_answer(prompt_row(prompt)) for prompt in prompts])
         return {name: batch[name] for name in ("input_ids", "attention_mask")}
 
     def _generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
@@ -108,11 +108,6 @@ class CausalLMTrainer(LanguageTrainer):
     def _opening_length(self, length: int) -> int:
         """How much of a plain text serves as its prompt."""
         return length // 2
-
-
-def _prompt_row(prompt: Any) -> dict[str, Any]:
-    is_text = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping))
-    return {"prompt" if is_text else "input_ids": prompt}
 
 
 def _without_answer(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,11 @@ from ..collators.tensor import TensorCollator
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX
 from .batches import KeepColumns
+from .engine import unwrap
 from .reduction import Window
 from .repeats import CollateMarked, data_parallel_size, fill_stream, rows_in_all, without_repeats
 from .safety.mixin import SafeTrainer
+from .vocabulary import vocabulary_error, vocabulary_sizes
 
 
 class WindowTrainer(SafeTrainer):
@@ -30,7 +32,25 @@ class WindowTrainer(SafeTrainer):
 
     def _complete_batch(self, batch: Batch) -> Batch:
         """Add or mend columns, whichever collator made the batch, before anything is counted."""
+        if "input_ids" in batch and self._safety.run_checks:
+            self._check_vocabulary(batch, self._vocabulary_sizes())
         return batch
+
+    def _vocabulary_sizes(self) -> dict[str, int]:
+        return vocabulary_sizes(unwrap(self.model))
+
+    def _check_vocabulary(self, batch: Batch, sizes: dict[str, int]) -> None:
+        loader = self.accelerator.gradient_state.active_dataloader
+        dataset = getattr(loader, "dataset", self.train_dataset if self.is_in_train else None)
+        if error := vocabulary_error(batch, sizes, self._single_rows(dataset)):
+            raise error
+
+    def _single_rows(self, dataset: Any) -> Iterator[Batch]:
+        """Each row as a batch of its own. A stream gives none, since reading it might use it up."""
+        if dataset is not None and not isinstance(dataset, IterableDataset):
+            self._set_signature_columns_if_needed()
+            collator = KeepColumns(self.data_collator, self._signature_columns or (), keep=True)
+            yield from (collator([dataset[index]]) for index in range(len(dataset)))
 
     def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
         # Where nothing can want them, dropping columns saves decoding them. A transform may want any.

@@ -17,7 +17,6 @@ from ..losses.base import Batch, LossFunction, named_terms
 from ..losses.term import Per, Term, Terms
 from ..metrics.adapters import MetricSet
 from ..metrics.tally import Sums
-from .arguments import LossArguments, with_defaults
 from .batches import call_forward, count_rows, forward_arguments, forward_parameters
 from .engine import inside_forward, unwrap
 from .evaluation import Evaluation, TermLog
@@ -35,6 +34,7 @@ from .objective import (
 from .predictions import per_row, refill
 from .reduction import Window, denominator, next_tokens
 from .repeats import data_parallel_size, without_repeats
+from .vocabulary import largest_table
 
 logger = logging.getLogger(__name__)
 
@@ -197,12 +197,16 @@ class LossTrainer(WindowTrainer):
 
     def _objective(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Any]:
         batch = dict(batch) if self._step or self._evaluation else dict(self._complete_batch(batch))
-        outputs = self.run_model(model, batch)
+        try:
+            outputs = self.run_model(model, batch)
+        except IndexError:
+            self._check_vocabulary(batch, largest_table(model))
+            raise
         terms = self._all_terms(model, outputs, batch)
         window, counts = self._step or (Window([batch], lambda count: count), True)
         shares = window.shares(terms, batch, counts)
         weights = {name: term.weight_at(self.state) for name, term in terms.items()}
-        if self._step is not None and with_defaults(self.args, LossArguments).run_checks:
+        if self._step is not None and self._safety.run_checks:
             require_gradients(shares, weights)
         loss = weighted_sum(shares, weights)
         if self._evaluation is not None:

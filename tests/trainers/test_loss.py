@@ -340,3 +340,19 @@ def test_a_missing_input_column_is_named():
 def test_two_losses_are_refused():
     with pytest.raises(SettingError, match="compute_loss_func"):
         LossTrainer(Tagger(), tiny.arguments(), compute_loss_func=summed_nll, loss=three_terms)
+
+
+class Bag(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(tiny.VOCAB, 2)
+
+    def forward(self, input_ids):
+        return self.table(input_ids).mean()
+
+
+@pytest.mark.parametrize("build", [bert, Bag])
+def test_a_token_outside_the_vocabulary_names_its_row(build):
+    rows = [{"input_ids": [3, token], "label": 0} for token in (4, 5, 999, 6)]
+    with pytest.raises(DataError, match="Row 2 has the token id 999"):
+        LossTrainer(build(), tiny.arguments(), train_dataset=rows).train()

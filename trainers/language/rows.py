@@ -1,21 +1,17 @@
-"""What can go wrong with tokenized rows: ids that the model doesn't have, cut rows, and nothing to learn from."""
+"""What can go wrong with tokenized rows: cut rows, and nothing to learn from."""
 
-import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from typing import Any
 
 from accelerate.utils import gather_object
-from torch import Tensor, nn
-from torch.utils.data import IterableDataset
+from torch import nn
 
 from ...errors import DataError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
-
-Collator = Callable[[list[Any]], Batch]
 
 
 def context_length(model: nn.Module) -> int | None:
@@ -30,10 +26,12 @@ def context_length(model: nn.Module) -> int | None:
     return length - offset - int(getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0) or 0)
 
 
-def single_rows(dataset: Any, collator: Collator) -> Iterator[Batch]:
-    """Each row as a batch of its own. A stream gives none, since reading it might use it up."""
-    if dataset is not None and not isinstance(dataset, IterableDataset):
-        yield from (collator([dataset[index]]) for index in range(len(dataset)))
+def prompt_row(prompt: Any, otherwise: str = "input_ids") -> dict[str, Any]:
+    """A prompt given to `generate`, as a row. What is neither a row, text nor a chat goes in the column `otherwise`."""
+    if isinstance(prompt, Mapping):
+        return dict(prompt)
+    is_text = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping))
+    return {"prompt" if is_text else otherwise: prompt}
 
 
 def has_supervision(batch: Batch) -> bool:
@@ -45,28 +43,6 @@ def no_supervision(name: str, truncated: int) -> DataError:
     return DataError(
         f"{name} has no supervised token, so its loss would be 0.{cause} A row needs two tokens of text, a "
         "completion, an assistant's turn, or a label other than -100 after the first."
-    )
-
-
-def outside_vocabulary(batch: Batch, sizes: dict[str, int]) -> tuple[str, int] | None:
-    """The first column of `sizes` that has an id beyond its size, and that id."""
-    for name, size in sizes.items():
-        if isinstance(ids := batch.get(name), Tensor):
-            bad = (ids >= size) | ((ids < 0) & ((ids != IGNORE_INDEX) | (name != "labels")))
-            if bad.any():
-                return name, int(ids[bad][0])
-    return None
-
-
-def vocabulary_error(batch: Batch, sizes: dict[str, int], rows: Iterator[Batch]) -> DataError | None:
-    """The error for a batch with an unknown id. The data set's `rows` are read only then, to name the row."""
-    if (fault := outside_vocabulary(batch, sizes)) is None:
-        return None
-    faults = ((index, outside_vocabulary(row, sizes)) for index, row in enumerate(itertools.islice(rows, 10**6)))
-    where, (name, token) = next(((f"Row {index}", found) for index, found in faults if found), ("A row", fault))
-    return DataError(
-        f"{where} has the token id {token} in {name!r}, but the model's vocabulary has {sizes[name]} entries. Use the "
-        "model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding tokens."
     )
 
 

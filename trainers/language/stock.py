@@ -36,7 +36,8 @@ def alteration(model: nn.Module) -> str | None:
 
 
 def _forward_is_replaced(module: nn.Module) -> bool:
-    own = vars(module).get("forward")
+    # On a GPU, transformers by default swaps some layers for hub kernels of the same function.
+    own = None if "_kernel_repo" in vars(module) else vars(module).get("forward")
     if own is not None and _home(own).startswith("accelerate.utils"):  # mixed precision
         own = vars(module).get("_original_forward")
     of_class = type(module).forward

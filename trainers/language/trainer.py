@@ -1,7 +1,6 @@
 """What the trainers of language models have in common."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from ...losses.language import NLL
 from ...losses.term import IGNORE_INDEX, Term, Terms
 from ...metrics.tally import Sums
 from ..arguments import with_defaults
-from ..batches import KeepColumns, count_rows
+from ..batches import count_rows
 from ..engine import inside_forward, shards_parameters, unwrap
 from ..loss import LossTrainer
 from ..objective import NoLossError
@@ -70,7 +69,7 @@ class LanguageTrainer(LossTrainer):
 
     def _collate_prompts(self, prompts: list[Any]) -> Batch:
         """What `generate` was given, as a batch."""
-        batch: Batch = self.data_collator([dict(p) if isinstance(p, Mapping) else {"prompt": p} for p in prompts])
+        batch: Batch = self.data_collator([rows.prompt_row(prompt) for prompt in prompts])
         return batch
 
     def _references(self, batch: Batch) -> list[list[int]]:
@@ -94,15 +93,6 @@ class LanguageTrainer(LossTrainer):
         ends = list(dict.fromkeys(token for token in ends if token is not None))
         pad = next((token for token in (getattr(tokenizer, "pad_token_id", None), *ends) if token is not None), 0)
         return {"eos_token_id": ends or None, "pad_token_id": pad}
-
-    def _vocabulary_sizes(self) -> dict[str, int]:
-        """The number of valid ids in each column, as far as the model says."""
-        model: Any = unwrap(self.model)
-        sizes = {}
-        with suppress(AttributeError, NotImplementedError):
-            sizes["input_ids"] = model.get_input_embeddings().num_embeddings
-            sizes["labels"] = model.get_output_embeddings().out_features
-        return sizes
 
     def _needs_supervision(self) -> bool:
         return True
@@ -138,23 +128,14 @@ class LanguageTrainer(LossTrainer):
     # ---- The data ----
 
     def _complete_batch(self, batch: Batch) -> Batch:
-        if self._language.run_checks:
-            loader = self.accelerator.gradient_state.active_dataloader
-            candidates = self._single_rows(getattr(loader, "dataset", None))
-            if error := rows.vocabulary_error(batch, self._vocabulary_sizes(), candidates):
-                raise error
         if self._counts is not None and "labels" in batch:
             self._counts.add(batch)
-        return {name: value for name, value in batch.items() if name != "truncated"}
+        return super()._complete_batch({name: value for name, value in batch.items() if name != "truncated"})
 
     def _set_signature_columns_if_needed(self) -> None:
         if self._signature_columns is None:
             super()._set_signature_columns_if_needed()
             self._signature_columns = [*(self._signature_columns or ()), "sample_weight", "token_weights"]
-
-    def _single_rows(self, dataset: Any) -> Iterator[Batch]:
-        self._set_signature_columns_if_needed()
-        return rows.single_rows(dataset, KeepColumns(self.data_collator, self._signature_columns or (), keep=True))
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
