@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cpu
 BIN = $(VENV)/bin
 SUBPACKAGES = collators losses metrics models tasks trainers
 # One thread a worker: the test models are too small to gain from more.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: test test-engines lint types
+.PHONY: demo test test-engines test-oldest lint types docs bench build/typed
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -13,16 +14,36 @@ $(VENV)/installed: setup.cfg constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
+demo: $(VENV)/installed
+	$(BIN)/python examples/autoencoder.py
+	$(BIN)/python examples/custom_loss.py
+	$(BIN)/python examples/digits_to_text.py
+
 test: $(VENV)/installed
 	$(PYTEST) -n 2 --dist loadgroup
 
-# DeepSpeed slows every import of accelerate, so it gets an environment of its own that also sees the first.
+# An environment for a few packages of its own, which sees the main one for the rest.
+define overlay
+$(PYTHON) -m venv $(@D)
+$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+endef
+
+# Where DeepSpeed is installed, it slows every import of accelerate.
 $(VENV)-engines/installed: $(VENV)/installed
-	$(PYTHON) -m venv $(VENV)-engines
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$($(VENV)-engines/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
-	DS_ACCELERATOR=cpu $(VENV)-engines/bin/pip install --quiet -c constraints.txt deepspeed ninja
+	$(overlay)
+	DS_ACCELERATOR=cpu $(@D)/bin/pip install --quiet -c constraints.txt deepspeed ninja
 	touch $@
+
+$(VENV)-oldest/installed: $(VENV)/installed
+	$(overlay)
+	$(@D)/bin/pip install --quiet $$(sed -nE 's/^ +(transformers|trl)>=([0-9.]+).*/\1==\2/p' setup.cfg)
+	touch $@
+
+# That TRL itself still uses the old names for activation checkpointing.
+test-oldest: $(VENV)-oldest/installed
+	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python -m pytest -n 2 --dist loadgroup \
+		-W 'ignore:`is_gradient_checkpointing`' -W 'ignore:`gradient_checkpointing_'
 
 test-engines: $(VENV)-engines/installed
 	OMP_NUM_THREADS=1 DS_ACCELERATOR=cpu $(VENV)-engines/bin/python -m pytest -m engines
@@ -31,9 +52,18 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy can't follow setup.cfg's package_dir, so it reads a copy laid out as the installed package.
-types: $(VENV)/installed
+# mypy and mkdocstrings can't follow setup.cfg's package_dir, so they read a copy laid out as it is installed.
+build/typed:
 	rm -rf build/typed && mkdir -p build/typed
 	cp -Rp package build/typed/trainersmith
 	cp -Rp $(SUBPACKAGES) build/typed/trainersmith/
+
+types: $(VENV)/installed build/typed
 	MYPYPATH=build/typed $(BIN)/mypy -p trainersmith
+
+docs: $(VENV)/installed build/typed
+	$(BIN)/mkdocs build
+
+bench: $(VENV)/installed
+	for name in autoencoder causal_lm encoder_cache grpo; do $(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; done
+	$(BIN)/python benchmarks/faults.py
