@@ -145,7 +145,7 @@ def quantized_autoencoder(lm, **settings):
 
 def noisy_vae(lm, **settings):
     warming_up = losses.MSE() + losses.KL() * (lambda state: state.global_step / 4)
-    settings |= {"noise": "gaussian", "warmup_steps": 2}
+    settings |= {"noise": "gaussian"}
     return autoencoder_trainer(models.VariationalAutoencoder, {"hidden_sizes": [8]}, settings, loss=warming_up)
 
 
@@ -264,4 +264,6 @@ def run(job, folder, lm=new_lm, resumes=True, **settings):
 
 
 def _figures(log):
-    return {name: value for name, value in log.items() if not any(word in name for word in ("time", "second"))}
+    """Without timings, and without the statistics of GRPO that TRL takes batch by batch."""
+    words = ("time", "second", "std", "max_", "min_", "terminated")
+    return {name: value for name, value in log.items() if not any(word in name for word in words)}

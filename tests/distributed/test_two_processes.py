@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -46,39 +47,38 @@ def launch(engine, names, folder):
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "DS_ACCELERATOR": "cpu",
         "OMP_NUM_THREADS": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONPATH": str(HERE.parent),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
     with (folder / "log.txt").open("w") as log:
         launcher = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         try:
-            launcher.wait(timeout=600)
+            launcher.wait(timeout=1200)
         except subprocess.TimeoutExpired:
             print("Timed out.", file=log)
         finally:
             # Unlike SIGKILL, this lets torchrun end its workers.
             launcher.terminate()
             launcher.wait()
-
-
-@pytest.fixture(scope="module")
-def launches():
-    return {}
+    (folder / names[0]).mkdir(exist_ok=True)
+    for name in names:
+        if (folder / name).exists():
+            shutil.copy(folder / "log.txt", folder / name)
 
 
 @pytest.fixture
-def two(engine, job, launches, request, tmp_path_factory):
+def two(engine, job, request, tmp_path_factory):
     """The folder of the job on two processes, and the result from each."""
-    if engine not in launches:
+    folder = tmp_path_factory.getbasetemp() / engine
+    folder.mkdir(exist_ok=True)
+    if not (folder / job).exists():
         selected = [item.callspec.params for item in request.session.items if "two" in item.fixturenames]
-        launches[engine] = tmp_path_factory.mktemp(engine)
-        launch(engine, dict.fromkeys(case["job"] for case in selected if case["engine"] == engine), launches[engine])
-    folder = launches[engine]
-    files = [folder / f"{job}-{process}.pickle" for process in range(2)]
-    results = [pickle.loads(file.read_bytes()) for file in files if file.exists()]
-    errors = dict.fromkeys(result["error"] for result in results if "error" in result)
-    if errors or len(results) < 2:
-        pytest.fail("\n".join(errors) or (folder / "log.txt").read_text()[-5000:], pytrace=False)
+        names = dict.fromkeys([job, *(case["job"] for case in selected if case["engine"] == engine)])
+        launch(engine, [name for name in names if not (folder / name).exists()], folder)
+    results = [pickle.loads(file.read_bytes()) for file in sorted((folder / job).glob("result-*"))]
+    if len(results) < 2:
+        pytest.fail((folder / job / "log.txt").read_text()[-20_000:], pytrace=False)
     return folder / job, results
 
 
@@ -98,10 +98,9 @@ def test_two_processes_train_and_evaluate_like_one(engine, job, two):
         assert result["engine"] == WRAPPERS[engine]
         assert result["metrics"] == pytest.approx(expected["metrics"], rel=1e-4, abs=1e-6)
         for log, expected_log in zip(result["logs"], expected["logs"], strict=True):
-            if log.get("skipped_steps"):
-                # DeepSpeed reports a skipped step's norm as infinite.
-                del log["grad_norm"], expected_log["grad_norm"]
-            assert log == pytest.approx(expected_log, rel=1e-3, abs=1e-6, nan_ok=True)
+            # TRL logs means of micro-batch means, and DeepSpeed reports a skipped step's norm as infinite.
+            left_out = dict.fromkeys(["kl", "entropy", *["grad_norm"] * ("skipped_steps" in log)], 0)
+            assert log | left_out == pytest.approx(expected_log | left_out, rel=1e-3, abs=1e-6, nan_ok=True)
         if "predictions" in expected:
             np.testing.assert_allclose(result["predictions"], expected["predictions"], atol=1e-5)
 

@@ -1,10 +1,10 @@
 """What `torchrun` starts: `worker.py ENGINE JOB...`. Each process writes its results under the current folder."""
 
+import faulthandler
 import gc
 import pickle
 import signal
 import sys
-import traceback
 from pathlib import Path
 
 from accelerate.state import AcceleratorState, GradientState, PartialState
@@ -14,6 +14,9 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import faulty
 import jobs
+
+# DeepSpeed compiles an extension during its first job.
+SECONDS_FOR_A_JOB = 180
 
 
 def saved_lm(tied=False, **kwargs):
@@ -68,15 +71,16 @@ def sigterm_on_one_process(folder, lm, **settings):
 def main(engine, *names):
     gc.freeze()
     for name in names:
-        settings = {"lm": saved_lm, "ddp_backend": "gloo", "ddp_timeout": 60, **ENGINES[engine]()}
-        try:
-            if name == sigterm_on_one_process.__name__:
-                result = sigterm_on_one_process(name, **settings)
-            else:
-                result = jobs.run(getattr(jobs, name), name, **settings)
-        except Exception:
-            result = {"error": traceback.format_exc()}
-        Path(f"{name}-{PartialState().process_index}.pickle").write_bytes(pickle.dumps(result))
+        # A job that fails or hangs ends the launch, since the processes would be out of step from then on.
+        Path(name).mkdir(exist_ok=True)
+        faulthandler.dump_traceback_later(SECONDS_FOR_A_JOB, exit=True)
+        settings = {"lm": saved_lm, "ddp_backend": "gloo", **ENGINES[engine]()}
+        if name == sigterm_on_one_process.__name__:
+            result = sigterm_on_one_process(name, **settings)
+        else:
+            result = jobs.run(getattr(jobs, name), name, **settings)
+        Path(name, f"result-{PartialState().process_index}.pickle").write_bytes(pickle.dumps(result))
+        PartialState().wait_for_everyone()
         unset_hf_deepspeed_config()
         AcceleratorState._reset_state()
         GradientState._reset_state()
