@@ -4,13 +4,20 @@ It is passed to `generate` as `custom_generate`, so upstream still turns the gen
 and stopping criteria. From the same seed it draws the same tokens as upstream's loop.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, StoppingCriteriaList
+from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationConfig,
+    LogitsProcessorList,
+    MinLengthLogitsProcessor,
+    StoppingCriteriaList,
+)
 from transformers.modeling_outputs import BaseModelOutput
 
 from ...errors import ModelError
@@ -59,7 +66,7 @@ class DecodingLoop:
         self,
         model: Any,
         input_ids: Tensor,
-        logits_processor: Callable[[Tensor, Tensor], Tensor],
+        logits_processor: LogitsProcessorList,
         stopping_criteria: StoppingCriteriaList,
         generation_config: GenerationConfig,
         **model_kwargs: Any,
@@ -67,6 +74,7 @@ class DecodingLoop:
         batch_size, start = input_ids.shape
         device, temperature = input_ids.device, sampling_temperature(generation_config)
         can_select = not self.whole_batch and all(_has_known_rows(*item) for item in model_kwargs.items())
+        process: Any = _without_repeats(logits_processor, generation_config)
         running = torch.arange(batch_size, device=device)
 
         if can_select and self.groups is not None and len(set(self.groups)) < batch_size:
@@ -85,7 +93,7 @@ class DecodingLoop:
             if len(running) < batch_size:
                 # Processors keep state for each row, so they always see the whole batch.
                 logits = logits.new_zeros(batch_size, logits.shape[1]).index_copy_(0, running, logits)
-            tokens = _choose(logits_processor(input_ids, logits.clone()), generation_config.do_sample)
+            tokens = _choose(process(input_ids, logits.clone()), generation_config.do_sample)
             scaled = logits / temperature
             log_probs.append(scaled.gather(1, tokens[:, None])[:, 0] - scaled.logsumexp(1))
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
@@ -116,6 +124,14 @@ def first_of_each(groups: Sequence[Hashable]) -> tuple[list[int], list[int]]:
         firsts.setdefault(group, row)
     places = {group: place for place, group in enumerate(firsts)}
     return list(firsts.values()), [places[group] for group in groups]
+
+
+def _without_repeats(processors: LogitsProcessorList, config: GenerationConfig) -> LogitsProcessorList:
+    """Upstream enforces `min_new_tokens` a second time as a `min_length`, with another pass over the vocabulary."""
+    repeats = [each for each in processors if config.min_new_tokens and type(each) is MinLengthLogitsProcessor]
+    return LogitsProcessorList(
+        each for each in processors if each not in repeats or each.min_length != config.min_length
+    )
 
 
 def _step(model: Any, input_ids: Tensor, model_kwargs: dict[str, Any], first: bool) -> tuple[Tensor, dict[str, Any]]:
