@@ -114,6 +114,7 @@ class TaskTrainer:
         self._recipe = recipe_for(self._config)
         self._trainer: Any = None
         self._has_trained_weights = False
+        self._only_inferring_from: Path | str | None = None
 
     @property
     def task(self) -> str:
@@ -295,6 +296,10 @@ class TaskTrainer:
         return output
 
     def _for_training(self, start: Start, auto_trans_ckpt: bool | None) -> Any:
+        if self._only_inferring_from is not None:
+            # That trainer has neither the adapter nor the new head that training may need.
+            start.source = start.source or self._only_inferring_from
+            self._trainer = self._only_inferring_from = None
         source = start.source
         if start.resumes and isinstance(source, Path) and sharded.is_sharded(source):
             saved_by, running = sharded.process_count(source), self._recipe.arguments.world_size
@@ -331,6 +336,7 @@ class TaskTrainer:
     def _load(self, source: Path | str, auto_trans_ckpt: bool | None, for_training: bool) -> None:
         trainer, recipe = self._trainer, self._recipe
         is_own = isinstance(source, Path) and self._output_dir.resolve() in (source.resolve(), source.resolve().parent)
+        named = source
         with ExitStack() as stack:
             if isinstance(source, str):
                 require_model(source, self._config.task.models, recipe.settings)
@@ -345,7 +351,7 @@ class TaskTrainer:
                 recipe.load_weights(unwrap(trainer.model), source)
             else:
                 self._trainer = build_trainer(recipe, source, for_training)
-                self._has_trained_weights = False
+                self._has_trained_weights, self._only_inferring_from = False, None if for_training else named
 
     def _require_conversion(self, folder: Path, auto_trans_ckpt: bool | None) -> None:
         if not (self._recipe.settings.auto_trans_ckpt if auto_trans_ckpt is None else auto_trans_ckpt):

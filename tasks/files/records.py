@@ -101,7 +101,8 @@ def _unwrapped(values: list[Located], path: Path, field: str | None) -> Iterator
     if field is None and len(tables) > 1:
         raise DataError(f"{path} holds rows under each of {tables}. Choose one with `field`.")
     key = tables[0] if field is None and tables else field
-    rows: list[Any] = (_by_column(members) or [whole]) if key is None else members[key]
+    alone: list[Any] = [whole]
+    rows = (_by_column(members) or alone) if key is None else members[key]
     return ((size // len(rows), line, row) for row in rows)
 
 

@@ -304,3 +304,18 @@ def test_a_classifiers_adapter_keeps_its_head_and_classes(saved, quick, reviews,
     expected, result = first.predict(input_data=data), reloaded(task, input_data=data)
     assert result["predictions"] == expected["predictions"]
     assert result["scores"] == pytest.approx(expected["scores"], abs=1e-5)
+
+
+@pytest.mark.parametrize("task", ["text_classification", "autoencoder", "embeds_to_text"])
+def test_a_task_resumes_exactly_from_its_checkpoint_alone(saved, quick, reviews, pictures, task):
+    model, data = {
+        "text_classification": (saved["bert"], reviews),
+        "autoencoder": ("vae", pictures),
+        "embeds_to_text": (saved["lm"], vector_rows()),
+    }[task]
+    settings = quick | {"task": task, "train_dataset": data, "save_strategy": "steps", "save_steps": 1}
+    whole = TaskTrainer(settings, model=model)
+    whole.train()
+    resumed = TaskTrainer(settings, output_dir="second")
+    resumed.train(resume_from_checkpoint="run/checkpoint-1")
+    torch.testing.assert_close(resumed.trainer.model.state_dict(), whole.trainer.model.state_dict(), rtol=0, atol=0)

@@ -276,3 +276,10 @@ def test_an_adapter_returns_to_the_model_that_it_was_trained_on(saved, quick, te
     resumed = TaskTrainer(settings, output_dir="again", resume_from_checkpoint="tuned/checkpoint-1")
     resumed.finetune()
     assert resumed.evaluate(texts)["eval_loss"] == expected
+
+
+def test_training_after_evaluating_a_checkpoint_still_adds_the_adapter(saved, quick, texts):
+    task = TaskTrainer(quick, "text_generation", train_dataset=texts, pet_method="lora")
+    task.evaluate(texts, saved["lm"])
+    task.train()
+    assert task.trainer.model.active_peft_config.base_model_name_or_path == saved["lm"]
