@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import ModelError
-from .prompt_encoders import LinearProjector, MLPProjector
+from .prompt_encoders import READY_MADE, LinearProjector, MLPProjector
 
 _POINTWISE = (LinearProjector, MLPProjector, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity)
 _ACTIVATIONS = (nn.GELU, nn.ReLU, nn.SiLU, nn.Tanh)
@@ -37,6 +37,22 @@ def encode(encoder: nn.Module, vectors: Tensor, mask: Tensor) -> tuple[Tensor, T
         if embeds.shape[1] == mask.shape[1] and _keeps_length(encoder, vectors, mask):
             return embeds, mask
     return _encode_by_length(encoder, vectors, lengths)
+
+
+def idle_output(encoder: nn.Module, like: Tensor) -> Tensor:
+    """A zero that depends on the encoder, for a batch without vectors.
+
+    Such a batch still has to give a gradient, and where it can, make the call that the other processes make.
+    """
+    if runs_once(encoder) and (width := input_size(encoder)):
+        embeds, _ = encode(encoder, like.new_ones(1, 1, width), like.new_ones(1, 1, dtype=torch.bool))
+        return (0 * embeds).sum()
+    return sum(((0 * p).sum().to(like.device) for p in encoder.parameters() if p.requires_grad), like.new_zeros(()))
+
+
+def runs_once(encoder: nn.Module) -> bool:
+    """Whether `encode` is sure to call the encoder exactly once, whatever the rows' lengths."""
+    return _is_pointwise(encoder) or type(encoder) in READY_MADE.values()
 
 
 def needs_vectors(encoder: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 from . import prompted_files
-from .prompt_encoding import encode, needs_vectors
+from .prompt_encoding import encode, idle_output, needs_vectors
 
 # What `Trainer` and its callbacks look for on a model.
 _OF_THE_LM = {
@@ -74,6 +74,8 @@ class PromptedLM(nn.Module):
         vectors, mask = batch["prompt_embeds"].to(device), batch["prompt_embeds_mask"].to(device).bool()
         if self.prompt_encoder is not None and (vectors.shape[1] or not needs_vectors(self.prompt_encoder)):
             vectors, mask = encode(self.prompt_encoder, vectors, mask)
+        elif self.prompt_encoder is not None:
+            text = text + idle_output(self.prompt_encoder, text).to(text.dtype)
         if not vectors.shape[1]:
             return left_padded(text, text_mask)
         if vectors.shape[-1] != text.shape[-1]:

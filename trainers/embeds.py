@@ -15,6 +15,7 @@ from ..models.prompted_lm import PromptedLM
 from .arguments import setting
 from .engine import unwrap
 from .language.arguments import LanguageArguments
+from .language.rows import prompt_row
 from .language.trainer import LanguageTrainer, ModelInputs
 from .prompted import PromptedTrainer, as_prompted, language_model, prompted_init
 from .signatures import extends
@@ -54,7 +55,8 @@ class EmbedsTrainer(PromptedTrainer, LanguageTrainer):
             prompts: Rows like the data set's, or for each just its vectors, its text or its chat.
             **generation_kwargs: As for the model's `generate`. By default, up to 64 tokens are decoded greedily.
         """
-        rows = [_prompt_row(prompt) for prompt in ([prompts] if isinstance(prompts, str | Mapping) else prompts)]
+        given = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        rows = [{**prompt_row(prompt, otherwise="prompt_embeds"), "completion": None} for prompt in given]
         with self._naming_rows(rows, "the prompts"):
             return super().generate(rows, **generation_kwargs)
 
@@ -85,10 +87,3 @@ class EmbedsTrainer(PromptedTrainer, LanguageTrainer):
     def _generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         embeds, mask = self._embedded_prompt(model, batch, room=1)
         return language_model(model), {"inputs_embeds": embeds, "attention_mask": mask}
-
-
-def _prompt_row(prompt: Any) -> dict[str, Any]:
-    if isinstance(prompt, Mapping):
-        return {name: value for name, value in prompt.items() if name != "completion"}
-    is_text = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping))
-    return {"prompt" if is_text else "prompt_embeds": prompt}

@@ -22,7 +22,7 @@ from .engine import shards_parameters, unwrap
 from .language.arguments import LanguageArguments
 from .language.dropout import evaluating
 from .language.outputs import logits_of
-from .language.rows import context_length
+from .language.rows import context_length, prompt_row
 from .language.sampling_forward import padded_right
 from .language.trainer import LanguageTrainer, ModelInputs
 from .signatures import extends
@@ -98,14 +98,9 @@ class EncoderDecoderTrainer(LanguageTrainer):
         collator = self.data_collator
         collator = collator if isinstance(collator, EncoderDecoderCollator) else self._default_collator()
         sources = (*SOURCE_COLUMNS, "input_ids", "attention_mask")
-        rows = [prompt if hasattr(prompt, "keys") else self._prompt_row(prompt) for prompt in prompts]
+        rows = map(prompt_row, prompts)
         batch: Batch = collator([{name: row[name] for name in sources if name in row} for row in rows])
         return batch
-
-    @staticmethod
-    def _prompt_row(prompt: Any) -> dict[str, Any]:
-        is_text = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], dict))
-        return {"prompt" if is_text else "input_ids": prompt}
 
     def _describe_prompts(self, batch: Batch) -> list[Any]:
         tokenizer = super()._output_tokenizer()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..collators.embeds import EmbedsCollator, RowError
 from ..errors import DataError, ModelError, SettingError
 from ..models import prompted_files
-from ..models.prompt_encoding import input_size, needs_vectors
+from ..models.prompt_encoding import input_size, needs_vectors, runs_once
 from ..models.prompted_lm import PromptedLM, left_padded
 from .arguments import SafetySettings, with_defaults
 from .engine import is_engine_hook, shards_parameters, unwrap
@@ -70,6 +70,8 @@ class PromptedTrainer(SafeTrainer):
     def _embedded_prompt(self, model: Any, batch: Mapping[str, Any], room: Tensor | int) -> tuple[Tensor, Tensor]:
         """`embed_prompt`, checked and left-padded. Each row must leave `room` tokens of the context."""
         model = unwrap(model)
+        if self.is_deepspeed_enabled and shards_parameters(self) and self._embeds_by_default():
+            _require_one_call(model.prompt_encoder, batch["prompt_embeds_mask"])
         result = self.embed_prompt(model, batch)
         embeds, mask = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
         if not (isinstance(embeds, Tensor) and isinstance(mask, Tensor) and mask.shape == embeds.shape[:-1]):
@@ -192,6 +194,18 @@ def _chunks(dataset: Any, limit: int | None = None) -> Iterator[tuple[list[int],
     for start in range(0, count, _ROWS_AT_ONCE):
         numbers = sorted({0, *range(start, min(start + _ROWS_AT_ONCE, count))})
         yield numbers, [dataset[number] for number in numbers]
+
+
+def _require_one_call(encoder: nn.Module | None, mask: Tensor) -> None:
+    if (
+        encoder is not None
+        and not runs_once(encoder)
+        and not (mask.all() and (mask.numel() or not needs_vectors(encoder)))
+    ):
+        raise SettingError(
+            f"Under ZeRO-3 every process must call {type(encoder).__name__} equally often, but rows with unequal "
+            "numbers of vectors may take several calls. Override embed_prompt to call it once, or use ZeRO-2."
+        )
 
 
 def _check_lengths(lengths: Tensor, room: Tensor | int, context: int | None) -> None:

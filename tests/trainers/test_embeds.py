@@ -104,9 +104,16 @@ class Biased(PromptedLM):
         return output
 
 
+class Centring(nn.Linear):
+    def forward(self, vectors):
+        return super().forward(vectors - 0.5 * vectors.mean(1, keepdim=True))
+
+
 CASES = {
     "frozen": (frozen, 4, {}),
     "accumulated": (frozen, 4, {"rows": 2, "accumulation": 3}),
+    "a batch without vectors": (frozen, 4, {"rows": 1, "accumulation": 6}),
+    "own encoder": (lambda: PromptedLM(frozen().lm, Centring(4, 16)), 4, {"rows": 1, "accumulation": 6}),
     "plain path": (frozen, 4, {"fast_path": False}),
     "checkpointing": (frozen, 4, {"activation_checkpointing": True}),
     "resampler": (lambda: PromptedLM(tiny.lm(), Resampler(4, 16, 3, 2)), 4, {"rows": 4, "accumulation": 2}),
