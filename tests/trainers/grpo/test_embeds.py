@@ -6,9 +6,9 @@ import torch
 from datasets import Dataset
 from torch import nn
 
-from trainersmith import EmbedsGRPOTrainer
+from trainersmith import EmbedsGRPOTrainer, EmbedsTrainer
 from trainersmith.errors import DataError, ModelError, SettingError
-from trainersmith.models import PromptedLM
+from trainersmith.models import LinearProjector, PromptedLM
 
 import policies
 import tiny
@@ -139,6 +139,18 @@ def test_a_loss_of_ones_own_scores_each_row_with_its_vectors():
     before = copy.deepcopy(grpo.model)
     gradient = tiny.trained_gradient(grpo)
     tiny.assert_same_gradient(gradient, policies.policy_gradient(before, grpo.reward_funcs[0].rows, log_probs_alone))
+
+
+def test_what_embeds_trainer_saved_continues_here():
+    rows = [row | {"completion": "ok"} for row in embeds_rows()]
+    given = {"train_dataset": rows, "processing_class": tiny.tokenizer(), "prompt_encoder": LinearProjector(6, 16)}
+    supervised = EmbedsTrainer(tiny.lm().requires_grad_(False), tiny.arguments(), **given)
+    supervised.train()
+    supervised.save_model("warm")
+    grpo = EmbedsGRPOTrainer("warm", policies.Reward(), policies.config(), rows)
+    gradient = tiny.trained_gradient(grpo)
+    expected = policies.policy_gradient(supervised.model, grpo.reward_funcs[0].rows, log_probs_alone)
+    tiny.assert_same_gradient(gradient, expected)
 
 
 def test_a_saved_model_goes_on_training_from_its_folder():
