@@ -41,6 +41,7 @@ def cases(table):
 def launch(engine, names, folder):
     for tied in True, False:
         jobs.new_lm(tied).save_pretrained(folder / f"lm-tied-{tied}")
+    tiny.lm("gpt2").save_pretrained(folder / "gpt2-tiny")
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", HERE / "worker.py", engine, *names]
     environment = os.environ | {
@@ -111,3 +112,9 @@ def test_two_processes_resume_to_the_same_bits(engine, job, two):
     torch.testing.assert_close(jobs.weights_in(folder / "resumed"), jobs.weights_in(folder / "trained"), rtol=0, atol=0)
     if job == "sigterm_on_one_process":
         assert [result["stopped_at"] for result in results] == [3, 3]
+
+
+@cases({"fsdp2": ["refusals"]})
+def test_what_sharding_at_load_cannot_do_is_refused_and_the_remedy_works(engine, job, two):
+    expected = jobs.embeds(lambda: tiny.lm("gpt2"), save_strategy="no").train().training_loss
+    assert two[1] == pytest.approx([expected, expected], rel=1e-4)

@@ -3,14 +3,19 @@
 import faulthandler
 import gc
 import pickle
+import re
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
+import pytest
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from trainersmith.errors import SettingError
 
 import faulty
 import jobs
@@ -68,6 +73,27 @@ def sigterm_on_one_process(folder, lm, **settings):
     return {"stopped_at": stopped.state.global_step}
 
 
+def refusals(folder, lm, resumes, **settings):
+    """What can't be done under FSDP2, and the remedy that one of the messages offers."""
+
+    def gpt2(plan=None):
+        config = DistributedConfig(fsdp_size=2, fsdp_plan=plan)
+        return lambda: AutoModelForCausalLM.from_pretrained("gpt2-tiny", distributed_config=config)
+
+    settings["output_dir"] = f"{folder}/run"
+    with pytest.raises(SettingError, match="can't resume"):
+        jobs.causal_lm(lm, **settings).train(resume_from_checkpoint=True)
+    with pytest.raises(SettingError, match="load_best_model_at_end"):
+        jobs.causal_lm(lm, load_best_model_at_end=True, eval_strategy="steps", **settings)
+    plan = {"transformer.wte": "keep_full_weight", "lm_head": "keep_full_weight"}
+    with pytest.raises(SettingError, match=re.escape(f"fsdp_plan={plan}")):
+        jobs.embeds(gpt2(), **settings)
+    return jobs.embeds(gpt2(plan), **settings).train().training_loss
+
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (sigterm_on_one_process, refusals)}
+
+
 def main(engine, *names):
     gc.freeze()
     for name in names:
@@ -75,10 +101,8 @@ def main(engine, *names):
         Path(name).mkdir(exist_ok=True)
         faulthandler.dump_traceback_later(SECONDS_FOR_A_JOB, exit=True)
         settings = {"lm": saved_lm, "ddp_backend": "gloo", **ENGINES[engine]()}
-        if name == sigterm_on_one_process.__name__:
-            result = sigterm_on_one_process(name, **settings)
-        else:
-            result = jobs.run(getattr(jobs, name), name, **settings)
+        scenario = SCENARIOS.get(name) or partial(jobs.run, getattr(jobs, name))
+        result = scenario(name, **settings)
         Path(name, f"result-{PartialState().process_index}.pickle").write_bytes(pickle.dumps(result))
         PartialState().wait_for_everyone()
         unset_hf_deepspeed_config()

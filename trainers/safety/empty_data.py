@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from ...errors import DataError
@@ -20,6 +21,15 @@ def require_rows(dataset: Any, name: str) -> None:
             require_rows(value, f"{name}[{key!r}]")
     elif not isinstance(dataset, str) and has_length(dataset) and len(dataset) == 0:
         raise no_rows(name)
+
+
+class BatchCounter(TrainerCallback):
+    """Counts an evaluation's batches. Upstream's count of samples stays 0 for a stream without tensors."""
+
+    batches = 0
+
+    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+        self.batches += 1
 
 
 @contextmanager

@@ -51,8 +51,10 @@ def _check_sharded(model: Any, loads_best_model: bool) -> None:
             "metric_for_best_model, and pass trainer.state.best_model_checkpoint to from_pretrained afterwards."
         )
     if hasattr(model, "embed_prompt") and not isinstance(table := model.get_input_embeddings(), FSDPModule):
-        name = next(name for name, module in model.lm.named_modules() if module is table)
+        # For a tied embedding, transformers reads the head's entry.
+        ends = (table, model.lm.get_output_embeddings())
+        plan = {name: "keep_full_weight" for name, module in model.lm.named_modules() if module in ends}
         raise SettingError(
             "A prompt is embedded before the language model runs, but this one's embedding is whole only while it "
-            f'runs. Shard it apart: DistributedConfig(..., fsdp_plan={{"{name}": "keep_full_weight"}}).'
+            f"runs. Shard it apart: DistributedConfig(..., fsdp_plan={plan})."
         )

@@ -11,7 +11,7 @@ from ...errors import DataError, SettingError
 from ..arguments import SafetySettings, with_defaults
 from ..engine import is_sharded_at_load, unwrap
 from ..signatures import extends
-from .empty_data import naming_empty_stream, no_rows, require_rows
+from .empty_data import BatchCounter, naming_empty_stream, no_rows, require_rows
 from .first_steps import FirstSteps
 from .foreign_config import config_for_upstream
 from .frozen import FrozenModules
@@ -180,10 +180,14 @@ class SafeTrainer(ResumableTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        with naming_empty_stream(name := f"The {metric_key_prefix} data set"):
-            output = super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
-        if output.num_samples == 0:
+        self.add_callback(counter := BatchCounter())
+        try:
+            with naming_empty_stream(name := f"The {metric_key_prefix} data set"):
+                output = super().evaluation_loop(
+                    dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+                )
+        finally:
+            self.remove_callback(counter)
+        if not counter.batches:
             raise no_rows(name)
         return output
