@@ -1,8 +1,11 @@
-"""Each trainer resumes bit for bit on one process, with all the randomness that it can have."""
+"""The safeguards in each trainer, on one process and with all the randomness that it can have."""
+
+from copy import deepcopy
 
 import pytest
 import torch
 
+import faulty
 import jobs
 import tiny
 
@@ -11,7 +14,7 @@ def lm_with_dropout(tied=False):
     return tiny.lm(tie_word_embeddings=tied, attention_dropout=0.2)
 
 
-@pytest.mark.parametrize(
+every_job = pytest.mark.parametrize(
     "job",
     [
         jobs.dropout,
@@ -25,6 +28,9 @@ def lm_with_dropout(tied=False):
         jobs.sampled_grpo,
     ],
 )
+
+
+@every_job
 def test_a_resumed_run_ends_with_the_same_bits(job):
     settings = {"eval_strategy": "steps", "eval_steps": 2, "warmup_steps": 1}
     start = job(lm_with_dropout).model.state_dict()
@@ -36,3 +42,22 @@ def test_a_resumed_run_ends_with_the_same_bits(job):
         resumed = job(lm_with_dropout, output_dir="again", save_strategy="no", **settings)
         resumed.train(resume_from_checkpoint=f"out/checkpoint-{step}")
         torch.testing.assert_close(resumed.model.state_dict(), expected, rtol=0, atol=0)
+
+
+@every_job
+def test_a_step_with_a_nan_gradient_changes_nothing(job):
+    trainer, states, hooks = job(lm_with_dropout, save_strategy="no", max_steps=3), [], []
+
+    def poison():
+        trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+        hooks.extend(parameter.register_hook(lambda grad: grad * torch.nan) for parameter in trainable)
+
+    for step in 1, 2:
+        trainer.add_callback(
+            faulty.on("on_step_end", step, lambda: states.append(deepcopy(trainer.model.state_dict())))
+        )
+    trainer.add_callback(faulty.on("on_step_end", 1, poison))
+    trainer.add_callback(faulty.on("on_step_end", 2, lambda: [hook.remove() for hook in hooks]))
+    trainer.train()
+    torch.testing.assert_close(states[1], states[0], rtol=0, atol=0)
+    assert trainer.state.log_history[-1]["skipped_steps"] == 1
