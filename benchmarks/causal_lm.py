@@ -2,7 +2,7 @@
 
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -40,12 +40,14 @@ def focal(outputs, batch):
 
 
 def token_rows(case, tokenizer):
-    texts = load_docstrings()
+    docstrings = tokenizer(load_docstrings(), verbose=False)["input_ids"]
     if case.equal_length:
-        stream = [token for ids in tokenizer(texts[: 4 * case.rows])["input_ids"] for token in ids]
+        stream = [token for ids in docstrings for token in ids]
         rows = [stream[i * case.equal_length : (i + 1) * case.equal_length] for i in range(case.rows)]
     else:
-        rows = [[*ids, tokenizer.eos_token_id][:256] for ids in tokenizer(texts[: case.rows])["input_ids"]]
+        rows = [
+            [*ids, tokenizer.eos_token_id][:256] for ids in docstrings[: case.rows]
+        ]
     return Dataset.from_dict({"input_ids": rows, "labels": rows})
 
 
@@ -78,9 +80,10 @@ def build(name, case, device, bf16, folder):
 
 def measure(name, case, device, bf16):
     with tempfile.TemporaryDirectory() as folder:
-        trainer = build(name, case, device, bf16, folder)
         if device == "cuda":
-            trainer.train()  # a GPU spends its first steps loading kernels
+            # A GPU spends its first step loading kernels.
+            build(name, replace(case, rows=case.batch), device, bf16, folder).train()
+        trainer = build(name, case, device, bf16, folder)
         measurement = timed(trainer.train, device)
         batches = list(trainer.get_train_dataloader())
         real = sum(len(ids) for ids in trainer.train_dataset["input_ids"])
@@ -94,7 +97,7 @@ if __name__ == "__main__":
     arguments.add_argument("--bf16", action="store_true")
     options = arguments.parse_args()
     for key in options.cases:
-        case = CASES[key]
+        case = replace(CASES[key], rows=CASES[key].rows * (10 if options.device == "cuda" else 1))
         peers = case.peers or (("Trainer",) if options.device == "cuda" else ())
         results = {
             name: isolated(measure, name, case, options.device, options.bf16) for name in ("CausalLMTrainer", *peers)

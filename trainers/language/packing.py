@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 # The mask is dense, so it grows with the square of this.
@@ -44,15 +42,6 @@ class Pack:
             index[torch.tensor(segment.rows)[:, None], segment.columns] = torch.arange(offset, offset + size)
             offset += size
 
-    def attention_mask(self, device: torch.device) -> "PackedMask":
-        sizes = torch.tensor(self.sizes)
-        parents = torch.tensor([-1 if segment.parent is None else segment.parent for segment in self.segments])
-        own, parent = (each.repeat_interleave(sizes).to(device) for each in (torch.arange(len(sizes)), parents))
-        visible = (own[:, None] == own).logical_or_(parent[:, None] == own).tril_()
-        mask = visible[None, None].as_subclass(PackedMask)
-        mask.pack = self
-        return mask
-
 
 def packs(mask: Tensor, groups: Sequence[int] | None, prompt_width: int, limit: float) -> Iterator[Pack]:
     """Lay out the real tokens of `mask`. Rows of one group share their first `prompt_width` columns."""
@@ -78,39 +67,3 @@ def packs(mask: Tensor, groups: Sequence[int] | None, prompt_width: int, limit: 
                 pack.segments.append(Segment([row], rest, parent))
     if pack.segments:
         yield pack
-
-
-class PackedMask(Tensor):
-    """A pack's attention mask, which makes `scaled_dot_product_attention` skip the blocks that it hides.
-
-    It is an ordinary dense mask to every other operation. Being an argument of each layer, it still applies when
-    activation checkpointing runs the layer again, and nothing in the model has to be changed.
-    """
-
-    pack: Pack
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is F.scaled_dot_product_attention and isinstance(kwargs.get("attn_mask"), cls):
-                kwargs.pop("is_causal", None)
-                return _attend_by_segment(kwargs.pop("attn_mask").pack, *args, **kwargs)
-            return func(*args, **kwargs)
-
-
-def _attend_by_segment(pack: Pack, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    # `split` has one backward step for all its parts, where each slice would fill a whole tensor with zeros.
-    queries, keys, values = (each.split(pack.sizes, dim=-2) for each in (query, key, value))
-    outputs = []
-    for segment, q, k, v in zip(pack.segments, queries, keys, values, strict=True):
-        if segment.parent is None:
-            output = F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
-        else:
-            k, v = torch.cat([keys[segment.parent], k], -2), torch.cat([values[segment.parent], v], -2)
-            own, seen = q.shape[-2], k.shape[-2]
-            visible = torch.ones(own, seen, dtype=torch.bool, device=q.device).tril_(seen - own)
-            output = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, **options)
-        outputs.append(output.transpose(1, 2))
-    # Joined in the layout that the attention layer asks for next, which saves it a copy.
-    return torch.cat(outputs, 1).transpose(1, 2)

@@ -14,6 +14,7 @@ from .dropout import evaluating
 from .head import LinearHead
 from .layouts import AsGiven, Layout, Packed
 from .outputs import logits_of
+from .packed_attention import PackedMask
 from .packing import packs
 
 # PyTorch's layers that treat each position alone. transformers' own are vouched for by the model's flags.
@@ -53,7 +54,7 @@ class Shortcuts:
 
         def give_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             assert isinstance(layout, Packed)
-            return args, kwargs | {"attention_mask": layout.pack.attention_mask(batch["attention_mask"].device)}
+            return args, kwargs | {"attention_mask": PackedMask.of(layout.pack, batch["attention_mask"].device)}
 
         with ExitStack() as hooks:
             hooks.enter_context(linear.register_forward_pre_hook(take_hidden))

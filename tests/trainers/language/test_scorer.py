@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import LlamaForCausalLM
 
-from trainersmith.trainers.language import head, layouts, packing
+from trainersmith.trainers.language import head, layouts, packed_attention, packing
 from trainersmith.trainers.language.scorer import Scorer
 
 import tiny
@@ -104,6 +104,12 @@ def test_the_fast_path_gives_each_familys_own_gradient(family):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_the_plain_path_gives_the_same_gradient(family):
     assert not is_chunked(check(tiny.lm(family, **FAMILIES[family][0]), Scorer("asked for")))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_attention_batched_as_on_an_accelerator_gives_the_same_gradient(shared, monkeypatch):
+    monkeypatch.setattr(packed_attention, "ONE_BY_ONE_DEVICES", set())
+    assert len(check(tiny.lm(num_key_value_heads=1), shared=shared)._forward.states) == (26 if shared else 40)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

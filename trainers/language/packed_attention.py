@@ -1,0 +1,110 @@
+"""Attention over a pack that never looks at the blocks between its rows."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import pad_sequence
+
+from .packing import Pack
+
+# Elsewhere a kernel launch costs more than some padding, so the segments are batched.
+ONE_BY_ONE_DEVICES = {"cpu"}
+# cuDNN is left out: it builds a plan for each new shape, which takes far longer than the step itself.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+
+
+class _Batch(NamedTuple):
+    """Segments side by side: where their queries and keys are in the pack, and the mask if it isn't plainly causal."""
+
+    queries: Tensor
+    keys: Tensor
+    visible: Tensor | None
+
+
+class PackedMask(Tensor):
+    """A pack's attention mask, which makes `scaled_dot_product_attention` skip the blocks that it hides.
+
+    It is an ordinary dense mask to every other operation. Being an argument of each layer, it still applies when
+    activation checkpointing runs the layer again, and nothing in the model has to be changed.
+    """
+
+    pack: Pack
+    batches: tuple[list[_Batch], Tensor] | None
+
+    @classmethod
+    def of(cls, pack: Pack, device: torch.device) -> "PackedMask":
+        sizes = torch.tensor(pack.sizes)
+        parents = torch.tensor([-1 if segment.parent is None else segment.parent for segment in pack.segments])
+        own, parent = (each.repeat_interleave(sizes).to(device) for each in (torch.arange(len(sizes)), parents))
+        mask = (own[:, None] == own).logical_or_(parent[:, None] == own).tril_()[None, None].as_subclass(cls)
+        mask.pack, mask.batches = pack, None if device.type in ONE_BY_ONE_DEVICES else _batches(pack, device)
+        return mask
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is not F.scaled_dot_product_attention or not isinstance(kwargs.get("attn_mask"), cls):
+                return func(*args, **kwargs)
+            mask = kwargs.pop("attn_mask")
+            kwargs.pop("is_causal", None)
+            if mask.batches is None:
+                return _attend_one_by_one(mask.pack, *args, **kwargs)
+            return _attend_in_batches(*mask.batches, *args, **kwargs)
+
+
+def _attend_one_by_one(pack: Pack, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    # `split` has one backward step for all its parts, where each slice would fill a whole tensor with zeros.
+    queries, keys, values = (each.split(pack.sizes, dim=-2) for each in (query, key, value))
+    outputs = []
+    for segment, q, k, v in zip(pack.segments, queries, keys, values, strict=True):
+        if segment.parent is None:
+            output = F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
+        else:
+            k, v = torch.cat([keys[segment.parent], k], -2), torch.cat([values[segment.parent], v], -2)
+            own, seen = q.shape[-2], k.shape[-2]
+            visible = torch.ones(own, seen, dtype=torch.bool, device=q.device).tril_(seen - own)
+            output = F.scaled_dot_product_attention(q, k, v, attn_mask=visible, **options)
+        outputs.append(output.transpose(1, 2))
+    # Joined in the layout that the attention layer asks for next, which saves it a copy.
+    return torch.cat(outputs, 1).transpose(1, 2)
+
+
+def _attend_in_batches(batches: list[_Batch], order: Tensor, *qkv: Tensor, **options: Any) -> Tensor:
+    query, key, value = (each[0].transpose(0, 1) for each in qkv)
+    outputs = []
+    for queries, keys, visible in batches:
+        q, k, v = (
+            tokens.index_select(0, index.flatten()).view(*index.shape, *tokens.shape[1:]).transpose(1, 2)
+            for tokens, index in ((query, queries), (key, keys), (value, keys))
+        )
+        with sdpa_kernel(_BACKENDS):
+            output = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, **options)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, order)[None].transpose(1, 2)
+
+
+def _batches(pack: Pack, device: torch.device) -> tuple[list[_Batch], Tensor]:
+    """One batch of the segments with no parent and one of the rest, and where each token is in their outputs."""
+    places = torch.arange(sum(pack.sizes)).split(pack.sizes)
+    roots = [(own, own) for own, segment in zip(places, pack.segments, strict=True) if segment.parent is None]
+    children = [
+        (own, torch.cat([places[segment.parent], own]))
+        for own, segment in zip(places, pack.segments, strict=True)
+        if segment.parent is not None
+    ]
+    batches, outputs = [], []
+    for pairs in filter(None, (roots, children)):
+        queries, keys = (pad_sequence(list(each), True, -1) for each in zip(*pairs, strict=True))
+        visible = None
+        if pairs is children:
+            # A parent comes before its children in the pack. A padded query sees every key, and its output is dropped.
+            query, key = queries.to(device)[:, None, :, None], keys.to(device)[:, None, None, :]
+            visible = (key >= 0) & ((key <= query) | (query < 0))
+        batches.append(_Batch(queries.clamp(min=0).to(device), keys.clamp(min=0).to(device), visible))
+        outputs.append(queries.flatten())
+    # The padding, at -1, sorts first.
+    return batches, torch.cat(outputs).argsort()[-sum(pack.sizes) :].to(device)
