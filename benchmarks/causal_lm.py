@@ -45,9 +45,7 @@ def token_rows(case, tokenizer):
         stream = [token for ids in docstrings for token in ids]
         rows = [stream[i * case.equal_length : (i + 1) * case.equal_length] for i in range(case.rows)]
     else:
-        rows = [
-            [*ids, tokenizer.eos_token_id][:256] for ids in docstrings[: case.rows]
-        ]
+        rows = [[*ids, tokenizer.eos_token_id][:256] for ids in docstrings[: case.rows]]
     return Dataset.from_dict({"input_ids": rows, "labels": rows})
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,13 +43,13 @@ def take_rows(batch: Batch, stop: int) -> dict[str, Any]:
 
 def forward_parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
     """The parameters of the user's `forward`, under any engine or adapter."""
-    return _parameters(_forward_of(model))
+    return _parameters(*_forward_of(model))
 
 
 def forward_arguments(model: nn.Module, batch: Batch) -> dict[str, Any]:
     """The columns that `forward` accepts."""
-    forward = _forward_of(model)
-    parameters = _parameters(forward)
+    forward, is_method = _forward_of(model)
+    parameters = _parameters(forward, is_method)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return {name: value for name, value in batch.items() if name in parameters}
     if forward.__module__.startswith("transformers."):
@@ -69,17 +70,16 @@ def call_forward(model: nn.Module, batch: Batch) -> Any:
     return model(**arguments)
 
 
-def _forward_of(model: nn.Module) -> Callable[..., Any]:
+def _forward_of(model: nn.Module) -> tuple[Callable[..., Any], bool]:
     # Unwrapping is slow enough to show in a small model's step, and most models aren't wrapped.
     if type(model).__module__.startswith(("torch.", "deepspeed.", "peft.")):
         model = unwrap_peft_model(unwrap(model))
-    forward: Callable[..., Any] = getattr(model.forward, "__func__", model.forward)
-    return forward
+    return getattr(model.forward, "__func__", model.forward), inspect.ismethod(model.forward)
 
 
 @functools.lru_cache(maxsize=8)
-def _parameters(forward: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return {name: p for name, p in inspect.signature(forward).parameters.items() if name != "self"}
+def _parameters(forward: Callable[..., Any], is_method: bool) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(MethodType(forward, object()) if is_method else forward).parameters
 
 
 class KeepColumns:

@@ -102,7 +102,9 @@ class Scorer:
                 self._shortcuts[model] = find_shortcuts(model)
             if (reason := self._shortcuts[model].no_head) is None:
                 return self._shortcuts[model]
-        self._say(logging.WARNING, f"Taking the plain path, with padding and full logits, because {reason}.")
+        # Only the user of a transformers model could have had the fast path, and may want to know how.
+        level = logging.WARNING if hasattr(model, "get_output_embeddings") else logging.INFO
+        self._say(level, f"Taking the plain path, with padding and full logits, because {reason}.")
         return None
 
     def _layouts(

@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from tiny_autoencoders import Bare, OwnLoss, Sequences, trainer_for
 from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from transformers import ViTImageProcessorPil
@@ -16,6 +15,7 @@ from trainersmith.collators import autoencoder as collating
 from trainersmith.errors import DataError, LossError, ModelError, SettingError
 
 import tiny
+from tiny_autoencoders import Bare, OwnLoss, Sequences, trainer_for
 
 BYTES = np.random.default_rng(0).integers(0, 256, (7, 8, 8, 3), dtype=np.uint8)
 IMAGES = torch.tensor(BYTES).permute(0, 3, 1, 2) / 255

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from sklearn.metrics import explained_variance_score
-from tiny_autoencoders import Bare, OwnLoss, Sequences, trainer_for
 from torch import nn
 from torch.distributions import MultivariateNormal, Normal, kl_divergence
 from torchmetrics import MeanSquaredError
@@ -18,6 +17,7 @@ from trainersmith import losses, models
 from trainersmith.errors import ModelError
 
 import tiny
+from tiny_autoencoders import Bare, OwnLoss, Sequences, trainer_for
 
 IMAGES = torch.rand(7, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 

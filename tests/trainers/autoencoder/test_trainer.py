@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_autoencoders import Bare, OwnLoss, Sequences, trainer_for
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, ViTMAEConfig, ViTMAEForPreTraining
 
@@ -9,6 +8,7 @@ from trainersmith import AutoencoderTrainer, Term, losses, models
 from trainersmith.errors import DataError, ModelError
 
 import tiny
+from tiny_autoencoders import Bare, OwnLoss, Sequences, trainer_for
 
 IMAGES = torch.rand(7, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 

@@ -164,7 +164,7 @@ def with_hook():
 
 @pytest.mark.parametrize("build", [lambda: BiasedLlama(tiny.lm_config()), Positional, with_hook])
 def test_a_forward_that_the_user_wrote_is_the_one_that_runs(build, caplog):
-    with caplog.at_level(logging.WARNING, "trainersmith"):
+    with caplog.at_level(logging.INFO, "trainersmith"):
         assert not is_chunked(check(build()))
     assert sum("plain path" in record.message for record in caplog.records) == 1
 
