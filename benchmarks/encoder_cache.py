@@ -38,7 +38,7 @@ def run(gigabytes, rows, device):
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
-    arguments.add_argument("--rows", type=int, default=640)
+    arguments.add_argument("--rows", type=int, default=320)
     options = arguments.parse_args()
     sizes = {"EncoderDecoderTrainer, encoder_cache_gb=1": 1.0, "EncoderDecoderTrainer, no cache": 0.0}
     runs = {name: isolated(run, size, options.rows, options.device) for name, size in sizes.items()}

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from ..errors import LossError
 from .term import Batch as Batch
@@ -50,9 +50,10 @@ class WeightedSum(Loss):
 
     def __call__(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         terms: dict[str, Term] = {}
+        token_shape = getattr(outputs, "token_shape", None)  # only a language model's outputs have one
         for factor, loss in self.parts:
             name = getattr(loss, "__name__", type(loss).__name__).strip("<>").removesuffix("_loss")
-            for key, term in named_terms(loss(outputs, batch), outputs, name).items():
+            for key, term in named_terms(loss(outputs, batch), name, token_shape).items():
                 # Two losses of one kind, such as a plain and a smoothed NLL, both count.
                 unique, copies = key, 1
                 while unique in terms:
@@ -71,13 +72,11 @@ def components(loss: object) -> Iterator[object]:
         yield loss
 
 
-def named_terms(result: object, outputs: Any, default_name: str) -> dict[str, Term]:
-    """What a loss returned, as a dict of `Term`s. A single one is called `default_name`."""
+def named_terms(result: object, default_name: str, token_shape: Size | None = None) -> dict[str, Term]:
+    """What a loss returned, as a dict of `Term`s. A bare tensor of `token_shape` is per token."""
     parts = result if isinstance(result, Mapping) else {default_name: result}
     if not parts:
         raise LossError("The loss returned an empty dict. Return at least one term.")
-    # Only a language model's outputs have `token_shape`. There, a bare tensor of that shape is per token.
-    token_shape = getattr(outputs, "token_shape", None)
     terms = {}
     for name, part in parts.items():
         if isinstance(part, Tensor):

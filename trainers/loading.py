@@ -13,6 +13,7 @@ from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX
 from .batches import KeepColumns
 from .engine import unwrap
+from .lending import lent
 from .reduction import Window
 from .repeats import CollateMarked, data_parallel_size, fill_stream, rows_in_all, without_repeats
 from .safety.mixin import SafeTrainer
@@ -64,10 +65,9 @@ class WindowTrainer(SafeTrainer):
         return data_collator
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
-        collator: Callable[[Any], Any] = self.data_collator
         self._set_signature_columns_if_needed()
         keep = self._reads_all_columns() or not self.args.remove_unused_columns
-        wrapped: Callable[[Any], Any] = KeepColumns(collator, self._signature_columns or (), keep)
+        wrapped: Callable[[Any], Any] = KeepColumns(self.data_collator, self._signature_columns or (), keep)
 
         loading = self.accelerator.dataloader_config
         if isinstance(dataset, IterableDataset) and not loading.dispatch_batches:
@@ -76,11 +76,8 @@ class WindowTrainer(SafeTrainer):
             if data_parallel_size(self) > 1 and not self.args.dataloader_drop_last:
                 dataset, wrapped = fill_stream(dataset, rows_in_all(self, batch_size)), CollateMarked(wrapped)
 
-        self.data_collator = wrapped
-        try:
+        with lent(self, data_collator=wrapped):
             return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
-        finally:
-            self.data_collator = collator
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         real: list[Batch] = []

@@ -148,7 +148,7 @@ class LossTrainer(WindowTrainer):
 
     def _all_terms(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Term]:
         """The terms of `loss_terms`, and any that the trainer itself adds."""
-        return named_terms(self.loss_terms(outputs, batch), outputs, SOLE_TERM)
+        return named_terms(self.loss_terms(outputs, batch), SOLE_TERM)
 
     def _predictions(self, outputs: Any, batch: Batch, ignore_keys: list[str]) -> tuple[Any, Any]:
         """What `predict` and `compute_metrics` receive: predictions and labels, with a row for each example."""

@@ -56,6 +56,20 @@ def test_a_loss_of_ones_own_gets_the_exact_gradient(size, accumulation, fast):
     tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
 
 
+def test_a_bare_tensor_is_per_token_whatever_run_model_returns():
+    class Twice(CausalLMTrainer):
+        def run_model(self, model, batch):
+            return super().run_model(model, batch), super().run_model(model, batch)
+
+        def loss_terms(self, outputs, batch):
+            return -(outputs[0].log_probs + outputs[1].log_probs) / 2
+
+    model = tiny.lm()
+    expected = tiny.gradient_of(nll, model)
+    trainer = Twice(model, tiny.arguments(rows=3, accumulation=3), None, TEXTS, None, tiny.tokenizer())
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
 @pytest.mark.parametrize("pad_token", ["<pad>", "<eos>", None])
 def test_the_default_loss_is_the_token_mean_with_each_eos(pad_token):
     model = tiny.lm("gpt2")

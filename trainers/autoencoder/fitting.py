@@ -160,7 +160,7 @@ class FittingTrainer(LossTrainer):
             )
         if has_reconstruction(outputs):
             reconstruction_and_target(outputs, batch)  # the model's own loss may have broadcast
-        return named_terms(super()._default_terms(outputs, batch), outputs, SOLE_TERM) | logged_scalars(outputs)
+        return named_terms(super()._default_terms(outputs, batch), SOLE_TERM) | logged_scalars(outputs)
 
     def _own_loss_per(self, batch: Batch) -> str:
         """Integer labels are an unused class here, and have no bearing on what the model's loss is a mean over."""

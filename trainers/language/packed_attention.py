@@ -77,10 +77,8 @@ def _attend_in_batches(batches: list[_Batch], order: Tensor, *qkv: Tensor, **opt
     query, key, value = (each[0].transpose(0, 1) for each in qkv)
     outputs = []
     for queries, keys, visible in batches:
-        q, k, v = (
-            tokens.index_select(0, index.flatten()).view(*index.shape, *tokens.shape[1:]).transpose(1, 2)
-            for tokens, index in ((query, queries), (key, keys), (value, keys))
-        )
+        # Indexing adds up a shared prompt's gradients in a fixed order and in single precision. `index_select` doesn't.
+        q, k, v = (each.transpose(1, 2) for each in (query[queries], key[keys], value[keys]))
         with sdpa_kernel(_BACKENDS):
             output = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, **options)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
@@ -89,7 +87,8 @@ def _attend_in_batches(batches: list[_Batch], order: Tensor, *qkv: Tensor, **opt
 
 def _batches(pack: Pack, device: torch.device) -> tuple[list[_Batch], Tensor]:
     """One batch of the segments with no parent and one of the rest, and where each token is in their outputs."""
-    places = torch.arange(sum(pack.sizes)).split(pack.sizes)
+    tokens = sum(pack.sizes)
+    places = torch.arange(tokens).split(pack.sizes)
     roots = [(own, own) for own, segment in zip(places, pack.segments, strict=True) if segment.parent is None]
     children = [
         (own, torch.cat([places[segment.parent], own]))
@@ -104,7 +103,12 @@ def _batches(pack: Pack, device: torch.device) -> tuple[list[_Batch], Tensor]:
             # A parent comes before its children in the pack. A padded query sees every key, and its output is dropped.
             query, key = queries.to(device)[:, None, :, None], keys.to(device)[:, None, None, :]
             visible = (key >= 0) & ((key <= query) | (query < 0))
-        batches.append(_Batch(queries.clamp(min=0).to(device), keys.clamp(min=0).to(device), visible))
+        batches.append(_Batch(_filled(queries, tokens).to(device), _filled(keys, tokens).to(device), visible))
         outputs.append(queries.flatten())
     # The padding, at -1, sorts first.
-    return batches, torch.cat(outputs).argsort()[-sum(pack.sizes) :].to(device)
+    return batches, torch.cat(outputs).argsort()[-tokens:].to(device)
+
+
+def _filled(places: Tensor, tokens: int) -> Tensor:
+    """The padding may read any token. It is spread over them all, since the backward pass takes repeats in turn."""
+    return torch.where(places < 0, torch.arange(places.numel()).view_as(places) % tokens, places)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput, unwrap_peft_model
 
 from ...errors import DataError, SettingError
-from ...losses.base import Batch
+from ...losses.base import Batch, named_terms
 from ...losses.language import NLL
 from ...losses.term import IGNORE_INDEX, Term, Terms
 from ...metrics.tally import Sums
@@ -18,7 +18,7 @@ from ..arguments import with_defaults
 from ..batches import count_rows
 from ..engine import inside_forward, shards_parameters, unwrap
 from ..loss import LossTrainer
-from ..objective import NoLossError
+from ..objective import SOLE_TERM, NoLossError
 from ..randomness import seeded
 from . import rows
 from .arguments import LanguageArguments
@@ -113,6 +113,9 @@ class LanguageTrainer(LossTrainer):
         with self.accelerator.autocast():
             module, inputs = self._scoring_inputs(model, batch)
             return self._scorer(module, inputs, batch["labels"], rescore=lambda other: self._score(other, batch))
+
+    def _all_terms(self, model: nn.Module, outputs: Any, batch: Batch) -> dict[str, Term]:
+        return named_terms(self.loss_terms(outputs, batch), SOLE_TERM, batch["labels"].shape)
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
         terms = NLL(self.args.label_smoothing_factor)(outputs, batch)

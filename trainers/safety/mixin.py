@@ -10,6 +10,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 from ...errors import DataError, SettingError
 from ..arguments import SafetySettings, with_defaults
 from ..engine import is_sharded_at_load, unwrap
+from ..lending import lent
 from ..signatures import extends
 from .empty_data import BatchCounter, naming_empty_stream, no_rows, require_rows
 from .first_steps import FirstSteps
@@ -159,7 +160,9 @@ class SafeTrainer(ResumableTrainer):
     def _get_dataloader(self, dataset: Any, description: str, *args: Any, **kwargs: Any) -> Any:
         name = {"Training": "train_dataset", "Evaluation": "eval_dataset"}.get(description, "test_dataset")
         require_rows(dataset, name)
-        loader = super()._get_dataloader(dataset, description, *args, **kwargs)
+        # Pinning is on by default, and on a CPU does nothing but warn.
+        with lent(self.args, dataloader_pin_memory=self.args.dataloader_pin_memory and self.args.device.type != "cpu"):
+            loader = super()._get_dataloader(dataset, description, *args, **kwargs)
         if self.args.dataloader_drop_last and has_length(loader) and len(loader) == 0:
             raise DataError(
                 f"{name} has {len(dataset)} rows, too few for one batch, and dataloader_drop_last drops them all. "
