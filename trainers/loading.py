@@ -24,6 +24,7 @@ class WindowTrainer(SafeTrainer):
     """A trainer that knows all the real rows of an optimizer step before it runs the first."""
 
     model: nn.Module
+    _signature_columns: Any
     _window: Window | None = None
     _fillers: tuple[Batch, ...] = ()
 
