@@ -40,10 +40,8 @@ $(VENV)-oldest/installed: $(VENV)/installed
 	$(@D)/bin/pip install --quiet $$(sed -nE 's/^ +(transformers|trl)>=([0-9.]+).*/\1==\2/p' setup.cfg)
 	touch $@
 
-# That TRL itself still uses the old names for activation checkpointing.
 test-oldest: $(VENV)-oldest/installed
-	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python -m pytest -n 2 --dist loadgroup \
-		-W 'ignore:`is_gradient_checkpointing`' -W 'ignore:`gradient_checkpointing_'
+	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python -m pytest -n 2 --dist loadgroup
 
 test-engines: $(VENV)-engines/installed
 	OMP_NUM_THREADS=1 DS_ACCELERATOR=cpu $(VENV)-engines/bin/python -m pytest -m engines
