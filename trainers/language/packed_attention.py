@@ -77,12 +77,21 @@ def _attend_in_batches(batches: list[_Batch], order: Tensor, *qkv: Tensor, **opt
     query, key, value = (each[0].transpose(0, 1) for each in qkv)
     outputs = []
     for queries, keys, visible in batches:
-        # Indexing adds up a shared prompt's gradients in a fixed order and in single precision. `index_select` doesn't.
-        q, k, v = (each.transpose(1, 2) for each in (query[queries], key[keys], value[keys]))
+        q, k, v = (
+            _take(tokens, places, has_parents=visible is not None).transpose(1, 2)
+            for tokens, places in ((query, queries), (key, keys), (value, keys))
+        )
         with sdpa_kernel(_BACKENDS):
             output = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, **options)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, order)[None].transpose(1, 2)
+
+
+def _take(tokens: Tensor, places: Tensor, has_parents: bool) -> Tensor:
+    if has_parents:
+        # Slower than `index_select`, but it adds up a shared prompt's gradients in a fixed order.
+        return tokens[places]
+    return tokens.index_select(0, places.flatten()).view(*places.shape, *tokens.shape[1:])
 
 
 def _batches(pack: Pack, device: torch.device) -> tuple[list[_Batch], Tensor]:
