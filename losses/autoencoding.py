@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import LossError, ModelError
 from .base import Batch
+from .precision import widened
 from .term import Term
 
 TARGET = "target"
@@ -96,11 +97,6 @@ def with_target(prediction: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         )
     prediction = widened(prediction)
     return prediction, target.to(prediction.dtype)
-
-
-def widened(values: Tensor) -> Tensor:
-    """`values` in at least single precision: a sum over pixels overflows or loses its digits in half."""
-    return values if values.element_size() >= 4 and values.is_floating_point() else values.float()
 
 
 def mask_for(values: Tensor, batch: Batch, ndim: int = 2) -> Tensor | None:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import LossError, ModelError, SettingError
-from .autoencoding import DECODING, find, mask_for, reduced, require, row_sums, widened
+from .autoencoding import DECODING, find, mask_for, reduced, require, row_sums
 from .base import Batch, Loss
+from .precision import widened
 from .reconstruction import Likelihood, Reduction, checked_reduction, negative_log_likelihood
 from .term import Term
 

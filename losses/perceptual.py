@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import LossError, SettingError
-from .autoencoding import reconstruction_and_target, widened
+from .autoencoding import reconstruction_and_target
 from .base import Batch, Loss
+from .precision import widened
 from .term import Term
 
 # The 11×11 window reflects 5 pixels at each edge.

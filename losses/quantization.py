@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import ModelError
-from .autoencoding import mask_for, reduced, require, widened
+from .autoencoding import mask_for, reduced, require
 from .base import Batch, Loss
+from .precision import widened
 from .term import Term
 
 

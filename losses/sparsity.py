@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from .autoencoding import mask_for, reconstruction_and_target, reduced, require, widened, with_target
+from .autoencoding import mask_for, reconstruction_and_target, reduced, require, with_target
 from .base import Batch, Loss
+from .precision import widened
 from .term import Term
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..errors import LossError
 from ..losses.base import Batch
+from ..losses.precision import widened
 from ..losses.term import IGNORE_INDEX, Per, Term
 from .batches import count_rows
 
@@ -32,12 +33,12 @@ def weights_of(per: Per, batch: Batch) -> Tensor:
 
 
 def denominator(per: Per, batch: Batch) -> Tensor | int:
-    return count_rows(batch) if per == "example" else _widened(weights_of(per, batch)).sum()
+    return count_rows(batch) if per == "example" else widened(weights_of(per, batch)).sum()
 
 
 def numerator(name: str, term: Term, batch: Batch) -> Tensor:
     """The sum that the term is the mean of."""
-    values = _widened(term.values)
+    values = widened(term.values)
     if term.per == "example":
         rows = count_rows(batch)
         if values.ndim and len(values) != rows:
@@ -62,11 +63,6 @@ def _divide(total: Tensor, count: Tensor | int) -> Tensor:
     if not isinstance(count, Tensor):
         return total / count if count else total * 0
     return total * torch.where(count != 0, count.to(total.dtype).reciprocal(), 0)
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    """Sums in half precision overflow, and stop growing long before that."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 class Window:

@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import ModelError, SettingError
-from ...losses.autoencoding import TARGET, declared_reconstruction, find, logits_of, widened
+from ...losses.autoencoding import TARGET, declared_reconstruction, find, logits_of
 from ...losses.base import Batch, Loss, components
 from ...losses.latent import KL, ImportanceWeighted
+from ...losses.precision import widened
 from ...losses.quantization import Codebook, Commitment
 from ...losses.reconstruction import BCE, MSE, ElementwiseLoss, Likelihood
 from ...losses.sparsity import DeadLatents

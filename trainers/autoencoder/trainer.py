@@ -14,9 +14,10 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from ...errors import DataError, SettingError
-from ...losses.autoencoding import MASK, mask_for, row_sums, widened, with_target
+from ...losses.autoencoding import MASK, mask_for, row_sums, with_target
 from ...losses.base import Batch, components
 from ...losses.latent import MMD
+from ...losses.precision import widened
 from ...models.autoencoders import VariationalAutoencoder
 from ..engine import inside_forward, shards_parameters
 from ..loss import LossTrainer

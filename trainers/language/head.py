@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ...losses.precision import widened
+
 # Each chunk rereads the head's weights and adds to their gradient, so small chunks are slow.
 CHUNK_BYTES = {"cpu": 2**27}
 ACCELERATOR_CHUNK_BYTES = 2**29
@@ -60,10 +62,6 @@ def plain_statistics(logits: Tensor, labels: Tensor, extras: Collection[str]) ->
     if "is_top" in extras:
         values["is_top"] = logits.argmax(-1) == labels
     return values
-
-
-def widened(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def chunks(positions: int, vocabulary: int, device: torch.device) -> list[slice]:

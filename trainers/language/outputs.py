@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import LossError, ModelError
-from .head import LinearHead, chunks, plain_statistics, widened
+from ...losses.precision import widened
+from .head import LinearHead, chunks, plain_statistics
 
 
 def logits_of(output: Any) -> Tensor:
