@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
 BIN = $(VENV)/bin
-SUBPACKAGES = collators losses metrics models tasks trainers
+SUBPACKAGES = collators core losses metrics models tasks trainers
 # One thread a worker: the test models are too small to gain from more.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.checkpoints.manifest import checkpoints_in, last_whole_checkpoint, require_whole
 from ..errors import CheckpointError, SettingError
 from ..models.prompted_files import MANIFEST
 from ..models.prompted_lm import PromptedLM
-from ..trainers.safety.checkpoints import checkpoints_in, last_whole_checkpoint, require_whole
 
 Checkpoint = str | os.PathLike[str] | bool | None
 

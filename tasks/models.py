@@ -12,9 +12,9 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..core.checkpoints.weights import PROMPT_ENCODER_NAME, load_weights
 from ..errors import CheckpointError, ModelError, SettingError, TrainersmithError, UnknownNameError
 from ..models import autoencoders  # noqa: F401  (registers them with `AutoConfig`)
-from ..trainers.safety.weights import PROMPT_ENCODER_NAME, load_weights
 from .checkpoints import looks_like_path
 from .names import require_known, suggestion
 from .settings import TaskSettings, field_names

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from ..core.checkpoints.weights import unshared, weight_files
 from ..errors import CheckpointError
-from ..trainers.safety.weights import unshared, weight_files
 
 
 def is_sharded(folder: Path) -> bool:

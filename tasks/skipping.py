@@ -10,7 +10,7 @@ from accelerate import skip_first_batches
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
-from ..trainers.lending import lent
+from ..core.upstream.stand_ins import lent
 
 
 class _LateLoader:

@@ -13,10 +13,10 @@ from torch import nn
 from transformers import IntervalStrategy, Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
+from ..core.checkpoints.manifest import checkpoints_in
+from ..core.upstream.engine import shards_parameters, unwrap
+from ..core.upstream.stand_ins import lent
 from ..errors import CheckpointError, DataError, SettingError
-from ..trainers.engine import shards_parameters, unwrap
-from ..trainers.lending import lent
-from ..trainers.safety.checkpoints import checkpoints_in
 from . import sharded
 from .assembly import build_trainer, recipe_for
 from .callbacks import EvaluationOnly

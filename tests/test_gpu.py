@@ -5,7 +5,7 @@ import torch
 from accelerate.state import AcceleratorState
 
 from trainersmith import CausalLMArguments, CausalLMTrainer
-from trainersmith.trainers.language.scorer import Scorer
+from trainersmith.core.scoring.scorer import Scorer
 
 import jobs
 import tiny

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ["package", "collators", "losses", "metrics", "models", "tasks", "trainers"]
+FOLDERS = ["package", "collators", "core", "losses", "metrics", "models", "tasks", "trainers"]
 SCRIPT = """
 import sys
 

@@ -11,6 +11,6 @@ from .grpo.config import CustomGRPOConfig as CustomGRPOConfig
 from .grpo.custom import CustomGRPOTrainer as CustomGRPOTrainer
 from .grpo.embeds import EmbedsGRPOTrainer as EmbedsGRPOTrainer
 from .loss import LossTrainer as LossTrainer
-from .safety.model_checks import check_model as check_model
+from .loss import check_model as check_model
 from .text_loss import TextLossArguments as TextLossArguments
 from .text_loss import TextLossTrainer as TextLossTrainer

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from ..collators.causal_lm import CausalLMCollator
 from ..collators.columns import pad
+from ..core.batches import forward_parameters
+from ..core.scoring.stock import alteration
+from ..core.sequences.rows import prompt_row
 from ..errors import DataError
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX, Terms
-from .batches import forward_parameters
 from .language.arguments import LanguageArguments
-from .language.rows import prompt_row
-from .language.stock import alteration
 from .language.trainer import LanguageTrainer, ModelInputs
 
 logger = logging.getLogger(__name__)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.sequences.rows import prompt_row
+from ..core.upstream.engine import unwrap
 from ..errors import DataError
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX
 from ..models.prompted_lm import PromptedLM
 from .arguments import setting
-from .engine import unwrap
 from .language.arguments import LanguageArguments
-from .language.rows import prompt_row
 from .language.trainer import LanguageTrainer, ModelInputs
 from .prompted import PromptedTrainer, as_prompted, language_model, prompted_init
 from .signatures import extends

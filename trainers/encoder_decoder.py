@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..collators.encoder_decoder import SOURCE_COLUMNS, EncoderDecoderCollator
+from ..core.batches import call_forward, forward_parameters
+from ..core.modes import evaluating
+from ..core.sampling.forward import padded_right
+from ..core.scoring.outputs import logits_of
+from ..core.sequences.encoder_cache import EncoderCache, why_not_cached
+from ..core.sequences.rows import context_length, prompt_row
+from ..core.upstream.engine import shards_parameters, unwrap
 from ..errors import DataError, ModelError, SettingError
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX
 from .arguments import setting, with_defaults
-from .batches import call_forward, forward_parameters
-from .encoder_cache import EncoderCache, why_not_cached
-from .engine import shards_parameters, unwrap
 from .language.arguments import LanguageArguments
-from .language.dropout import evaluating
-from .language.outputs import logits_of
-from .language.rows import context_length, prompt_row
-from .language.sampling_forward import padded_right
 from .language.trainer import LanguageTrainer, ModelInputs
 from .signatures import extends
 

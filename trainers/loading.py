@@ -9,15 +9,15 @@ from torch.utils.data import IterableDataset
 from transformers import DataCollatorWithPadding
 
 from ..collators.tensor import TensorCollator
+from ..core.batches import KeepColumns
+from ..core.checks.vocabulary import vocabulary_error, vocabulary_sizes
+from ..core.loading.repeats import CollateMarked, data_parallel_size, fill_stream, rows_in_all, without_repeats
+from ..core.objective.step import Window
+from ..core.upstream.engine import unwrap
+from ..core.upstream.stand_ins import lent
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX
-from .batches import KeepColumns
-from .engine import unwrap
-from .lending import lent
-from .reduction import Window
-from .repeats import CollateMarked, data_parallel_size, fill_stream, rows_in_all, without_repeats
 from .safety.mixin import SafeTrainer
-from .vocabulary import vocabulary_error, vocabulary_sizes
 
 
 class WindowTrainer(SafeTrainer):

@@ -12,16 +12,14 @@ from transformers import PreTrainedTokenizerBase, SequenceFeatureExtractor, Trai
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction
 
 from ..collators.tensor import TensorCollator
-from ..errors import SettingError
-from ..losses.base import Batch, LossFunction, named_terms
-from ..losses.term import Per, Term, Terms
-from ..metrics.adapters import MetricSet
-from ..metrics.tally import Sums
-from .batches import call_forward, count_rows, forward_arguments, forward_parameters
-from .engine import inside_forward, unwrap
-from .evaluation import Evaluation, TermLog
-from .loading import WindowTrainer
-from .objective import (
+from ..core.batches import call_forward, count_rows, forward_arguments, forward_parameters
+from ..core.checks.model import check_model as check_model
+from ..core.checks.vocabulary import largest_table
+from ..core.loading.repeats import data_parallel_size, without_repeats
+from ..core.objective.evaluation import Evaluation, TermLog
+from ..core.objective.predictions import per_row, refill
+from ..core.objective.step import Window, denominator, next_tokens
+from ..core.objective.terms import (
     SOLE_TERM,
     NoLossError,
     has_token_labels,
@@ -31,10 +29,13 @@ from .objective import (
     term_logs,
     weighted_sum,
 )
-from .predictions import per_row, refill
-from .reduction import Window, denominator, next_tokens
-from .repeats import data_parallel_size, without_repeats
-from .vocabulary import largest_table
+from ..core.upstream.engine import inside_forward, unwrap
+from ..errors import SettingError
+from ..losses.base import Batch, LossFunction, named_terms
+from ..losses.term import Per, Term, Terms
+from ..metrics.adapters import MetricSet
+from ..metrics.tally import Sums
+from .loading import WindowTrainer
 
 logger = logging.getLogger(__name__)
 

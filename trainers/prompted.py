@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from ..collators.embeds import EmbedsCollator, RowError
+from ..core.checkpoints.staging import final_path, is_staged
+from ..core.randomness import seeded
+from ..core.sequences.rows import context_length
+from ..core.upstream.engine import is_engine_hook, shards_parameters, unwrap
 from ..errors import DataError, ModelError, SettingError
 from ..models import prompted_files
 from ..models.prompt_encoding import input_size, needs_vectors, runs_once
 from ..models.prompted_lm import PromptedLM, left_padded
 from .arguments import SafetySettings, with_defaults
-from .engine import is_engine_hook, shards_parameters, unwrap
-from .language.rows import context_length
-from .randomness import seeded
 from .safety.mixin import SafeTrainer
-from .safety.staging import final_path, is_staged
 
 _ROWS_CHECKED_BEFORE_TRAINING = 1000
 _ROWS_AT_ONCE = 16

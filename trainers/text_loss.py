@@ -12,16 +12,16 @@ from transformers import GenerationConfig
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..collators.columns import pad
+from ..core.modes import without_dropout
+from ..core.randomness import seeded
+from ..core.sampling.generation import generate_within_context
+from ..core.upstream.engine import shards_parameters, unwrap
+from ..core.upstream.stand_ins import lent
 from ..errors import LossError, SettingError
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX, Term
 from .arguments import setting, with_defaults
 from .causal_lm import CausalLMArguments, CausalLMTrainer
-from .engine import shards_parameters, unwrap
-from .language.dropout import without_dropout
-from .language.generation import generate_within_context
-from .lending import lent
-from .randomness import seeded
 from .signatures import extends
 
 TextLoss = Callable[[list[str], list[str]], Sequence[float]]

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from ...collators.autoencoder import AutoencoderCollator
 from ...collators.autoencoder_columns import Columns
+from ...core.autoencoding.outputs import OutputScale
+from ...core.randomness import seeded
 from ...errors import DataError, SettingError
 from ...models.autoencoders import Autoencoder, AutoencoderConfig, VariationalAutoencoderConfig
-from ...trainers.autoencoder.outputs import OutputScale
-from ...trainers.randomness import seeded
 from ..data import first_rows
 from ..names import require_known
 from .base import Recipe

@@ -14,8 +14,8 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ... import trainers
+from ...core.checkpoints.weights import load_weights
 from ...errors import CheckpointError, ModelError, SettingError
-from ...trainers.safety.weights import load_weights
 from .. import models
 from ..data import as_dataset
 from ..names import require_known

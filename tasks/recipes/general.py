@@ -4,8 +4,8 @@ from typing import Any
 
 import datasets
 
+from ...core.batches import forward_parameters
 from ...errors import DataError
-from ...trainers.batches import forward_parameters
 from .base import Recipe
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from ... import trainers
+from ...core.upstream.engine import unwrap
 from ...errors import SettingError
 from ...models.prompted_files import MANIFEST
 from ...models.prompted_lm import PromptedLM
-from ...trainers.engine import unwrap
 from ..data import with_text_column
 from ..models import has_file
 from ..objects import entries, is_import_path

@@ -19,9 +19,9 @@ from transformers import (
 )
 
 from trainersmith import EncoderDecoderArguments, EncoderDecoderTrainer
+from trainersmith.core.sequences.encoder_cache import EncoderCache
 from trainersmith.errors import DataError, ModelError, SettingError
 from trainersmith.losses import Distillation, Focal
-from trainersmith.trainers.encoder_cache import EncoderCache
 
 import tiny
 

@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from ...collators.autoencoder import AutoencoderCollator
+from ...core.autoencoding.measuring import bound_sums, latent_sums, unpadded
+from ...core.autoencoding.outputs import has_reconstruction
+from ...core.autoencoding.pictures import Picture, PixelScale
+from ...core.objective.evaluation import Evaluation
+from ...core.randomness import seeded
+from ...core.upstream.engine import inside_forward
 from ...losses.autoencoding import TARGET, mask_for, reconstruction_and_target
 from ...losses.base import Batch, components
 from ...losses.sparsity import DeadLatents, L1Sparsity
 from ...losses.term import IGNORE_INDEX
 from ...metrics.autoencoding import error_sums, image_sums, summarise
 from ...metrics.tally import Sums
-from ..engine import inside_forward
-from ..evaluation import Evaluation
-from ..randomness import seeded
 from .fitting import FittingTrainer
-from .measuring import bound_sums, latent_sums, unpadded
-from .outputs import has_reconstruction
-from .pictures import Picture, PixelScale
 
 
 class EvaluatingTrainer(FittingTrainer):

@@ -12,6 +12,16 @@ from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length, unwrap_peft_model
 
 from ...collators.autoencoder import AutoencoderCollator
+from ...core.autoencoding.dead_latents import IdleStepCounter
+from ...core.autoencoding.diffusers_models import diffusers_kind, run_with_codes, run_with_posterior
+from ...core.autoencoding.inputs import ModelInputs, fitted_collator, in_model_precision
+from ...core.autoencoding.measuring import unpadded
+from ...core.autoencoding.noise import Noise, corrupt, noise_function
+from ...core.autoencoding.outputs import OutputScale, decode, has_reconstruction, logged_scalars
+from ...core.autoencoding.rows import CachedRows, NumberedRows, Stream, is_plain_table
+from ...core.batches import call_forward
+from ...core.objective.terms import SOLE_TERM, own_loss
+from ...core.upstream.engine import unwrap
 from ...errors import DataError, LossError
 from ...losses.autoencoding import DECODING, MASK, TARGET, Decoding, mask_for, reconstruction_and_target
 from ...losses.base import Batch, Loss, components, named_terms
@@ -20,18 +30,8 @@ from ...losses.reconstruction import ElementwiseLoss
 from ...losses.term import Terms
 from ...models.autoencoders import SparseAutoencoder
 from ..arguments import with_defaults
-from ..batches import call_forward
-from ..engine import unwrap
 from ..loss import LossTrainer
-from ..objective import SOLE_TERM, own_loss
 from .arguments import AutoencoderArguments
-from .dead_latents import IdleStepCounter
-from .diffusers_models import diffusers_kind, run_with_codes, run_with_posterior
-from .inputs import ModelInputs, fitted_collator, in_model_precision
-from .measuring import unpadded
-from .noise import Noise, corrupt, noise_function
-from .outputs import OutputScale, decode, has_reconstruction, logged_scalars
-from .rows import CachedRows, NumberedRows, Stream, is_plain_table
 
 logger = logging.getLogger(__name__)
 

@@ -13,21 +13,21 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
+from ...core.autoencoding.inputs import collate_with_optional_target, in_model_precision
+from ...core.autoencoding.latents import draw_like, encode
+from ...core.autoencoding.noise import Noise
+from ...core.autoencoding.outputs import decode, has_posterior
+from ...core.randomness import seeded
+from ...core.upstream.engine import inside_forward, shards_parameters
 from ...errors import DataError, SettingError
 from ...losses.autoencoding import MASK, mask_for, row_sums, with_target
 from ...losses.base import Batch, components
 from ...losses.latent import MMD
 from ...losses.precision import widened
 from ...models.autoencoders import VariationalAutoencoder
-from ..engine import inside_forward, shards_parameters
 from ..loss import LossTrainer
-from ..randomness import seeded
 from ..signatures import extends
 from .evaluating import EvaluatingTrainer
-from .inputs import collate_with_optional_target, in_model_precision
-from .latents import draw_like, encode
-from .noise import Noise
-from .outputs import decode, has_posterior
 
 Result = TypeVar("Result")
 

@@ -20,19 +20,19 @@ from trl.models.utils import unwrap_model_for_generation
 from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
+from ...core.modes import evaluating, without_dropout
+from ...core.rollouts.cycle import PLACE, MicroBatch, load_cycle, save_cycle, with_groups_together
+from ...core.rollouts.evaluation import Evaluation
+from ...core.rollouts.gap import SAMPLED, gap_sum_and_count, padded_log_probs
+from ...core.rollouts.policy import checkpointing_switches, expected_attributes, transformers_models
+from ...core.rollouts.reference import FrozenPolicy
+from ...core.rollouts.rows import ROW_NUMBER, NumberedRows, PromptOrder, Prompts
+from ...core.rollouts.scores import Scores, Sequences
+from ...core.sampling.tokens import Completions, is_full_precision
+from ...core.upstream.engine import shards_parameters, unwrap
+from ...core.upstream.stand_ins import lent
 from ...errors import DataError, LossError, SettingError
-from ..engine import shards_parameters, unwrap
-from ..language.dropout import evaluating, without_dropout
-from ..language.sampling import Completions, is_full_precision
-from ..lending import lent
 from ..safety.mixin import SafeTrainer
-from .cycle import PLACE, MicroBatch, load_cycle, save_cycle, with_groups_together
-from .evaluation import Evaluation
-from .gap import SAMPLED, gap_sum_and_count, padded_log_probs
-from .policy import checkpointing_switches, expected_attributes, transformers_models
-from .reference import FrozenPolicy
-from .rows import ROW_NUMBER, NumberedRows, PromptOrder, Prompts
-from .scores import Scores, Sequences
 
 logger = logging.getLogger(__name__)
 

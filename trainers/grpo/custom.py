@@ -12,22 +12,28 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
+from ...core.modes import evaluating
+from ...core.rollouts.policy import (
+    check_policy,
+    checkpointing_enabler,
+    expected_attributes,
+    model_name,
+    transformers_models,
+)
+from ...core.rollouts.rows import Prompts, check_tokens, dataset_for_trl, runs_of_equal_rows
+from ...core.rollouts.scores import Scores, Sequences
+from ...core.sampling.forward import prompt_key
+from ...core.sampling.own_generate import through_first_eos, token_lists
+from ...core.sampling.tokens import Completions, generate_tokens, is_encoder_decoder, with_model_defaults
+from ...core.scoring.scorer import Scorer
+from ...core.scoring.stock import alteration
+from ...core.upstream.engine import inside_forward, shards_parameters, unwrap
+from ...core.upstream.stand_ins import lent
 from ...errors import DataError, ModelError, SettingError
 from ..arguments import with_defaults
-from ..engine import inside_forward, shards_parameters, unwrap
-from ..language.dropout import evaluating
-from ..language.sampling import Completions, generate_tokens, is_encoder_decoder, with_model_defaults
-from ..language.sampling_forward import prompt_key
-from ..language.sampling_own import through_first_eos, token_lists
-from ..language.scorer import Scorer
-from ..language.stock import alteration
-from ..lending import lent
 from ..signatures import extends
 from .config import CustomGRPOConfig
-from .policy import check_policy, checkpointing_enabler, expected_attributes, model_name, transformers_models
 from .referenced import ReferencedTrainer
-from .rows import Prompts, check_tokens, dataset_for_trl, runs_of_equal_rows
-from .scores import Scores, Sequences
 
 _STOCK_ONLY_SETTINGS = ("use_vllm", "use_transformers_continuous_batching", "cast_lm_head_to_fp32")
 

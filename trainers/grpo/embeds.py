@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
+from ...core.rollouts.policy import check_policy
+from ...core.rollouts.rows import ROW_NUMBER, Prompts, as_row
+from ...core.rollouts.scores import Sequences
+from ...core.sampling.loop import first_of_each
+from ...core.upstream.engine import unwrap
 from ...errors import DataError, ModelError, SettingError
 from ...models.prompted_files import MANIFEST
 from ...models.prompted_lm import PromptedLM
-from ..engine import unwrap
-from ..language.sampling_loop import first_of_each
 from ..prompted import PromptedTrainer, as_prompted, language_model
 from ..signatures import extends
 from .custom import CustomGRPOTrainer
-from .policy import check_policy
-from .rows import ROW_NUMBER, Prompts, as_row
-from .scores import Sequences
 
 _TOKEN_ONLY_ARGUMENTS = ("tools", "rollout_func", "environment_factory")
 

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from trl.models.utils import prepare_deepspeed, prepare_fsdp
 from trl.trainer.callbacks import SyncRefModelCallback
 
+from ...core.checkpoints.staging import final_path
+from ...core.checkpoints.weights import unshared
+from ...core.rollouts.policy import expected_attributes
+from ...core.rollouts.reference import FollowPolicy, FrozenPolicy, check_independent, freeze_given_reference
+from ...core.rollouts.scores import Sequences
+from ...core.upstream.engine import shards_parameters, unwrap
+from ...core.upstream.stand_ins import lent
 from ...errors import CheckpointError
-from ..engine import shards_parameters, unwrap
-from ..lending import lent
-from ..safety.staging import final_path
-from ..safety.weights import unshared
 from .bridge import Bridge
-from .policy import expected_attributes
-from .reference import FollowPolicy, FrozenPolicy, check_independent, freeze_given_reference
-from .scores import Sequences
 
 logger = logging.getLogger(__name__)
 

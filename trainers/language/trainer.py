@@ -9,22 +9,22 @@ import torch
 from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput, unwrap_peft_model
 
+from ...core.batches import count_rows
+from ...core.objective.terms import SOLE_TERM, NoLossError
+from ...core.randomness import seeded
+from ...core.sampling.generation import SAVED_SAMPLES, generate_within_context, generation_config, padded, save_samples
+from ...core.scoring.outputs import TokenOutputs, logits_of
+from ...core.scoring.scorer import Scorer
+from ...core.sequences import rows
+from ...core.upstream.engine import inside_forward, shards_parameters, unwrap
 from ...errors import DataError, SettingError
 from ...losses.base import Batch, named_terms
 from ...losses.language import NLL
 from ...losses.term import IGNORE_INDEX, Term, Terms
 from ...metrics.tally import Sums
 from ..arguments import with_defaults
-from ..batches import count_rows
-from ..engine import inside_forward, shards_parameters, unwrap
 from ..loss import LossTrainer
-from ..objective import SOLE_TERM, NoLossError
-from ..randomness import seeded
-from . import rows
 from .arguments import LanguageArguments
-from .generation import SAVED_SAMPLES, generate_within_context, generation_config, padded, save_samples
-from .outputs import TokenOutputs, logits_of
-from .scorer import Scorer
 
 ModelInputs = tuple[nn.Module, dict[str, Any]]
 

@@ -7,20 +7,20 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
+from ...core.checks.empty_data import BatchCounter, naming_empty_stream, no_rows, require_rows
+from ...core.checks.first_steps import FirstSteps
+from ...core.checks.launch import check_launch
+from ...core.checks.model import check_registration
+from ...core.checks.non_finite import StepGuard
+from ...core.frozen import FrozenModules
+from ...core.upstream.engine import is_sharded_at_load, unwrap
+from ...core.upstream.foreign_config import config_for_upstream
+from ...core.upstream.fsdp import shard_with_its_part, share_tied_shards
+from ...core.upstream.stand_ins import lent
 from ...errors import DataError, SettingError
 from ..arguments import SafetySettings, with_defaults
-from ..engine import is_sharded_at_load, unwrap
-from ..lending import lent
 from ..signatures import extends
-from .empty_data import BatchCounter, naming_empty_stream, no_rows, require_rows
-from .first_steps import FirstSteps
-from .foreign_config import config_for_upstream
-from .frozen import FrozenModules
-from .launch import check_launch
-from .model_checks import check_registration
-from .non_finite import StepGuard
 from .resumable import ResumableTrainer
-from .sharding import shard_with_its_part, share_tied_shards
 
 
 class SafeTrainer(ResumableTrainer):

@@ -18,13 +18,21 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput, has_length, unwrap_peft_model
 
+from ...core.checkpoints import manifest as checkpoints
+from ...core.checkpoints import staging
+from ...core.checkpoints.data_position import DataPosition, ResumedLoader
+from ...core.checkpoints.weights import (
+    PROMPT_ENCODER_NAME,
+    learns_prompt,
+    load_weights,
+    save_prompt_encoder,
+    unshared,
+    weight_files,
+)
+from ...core.checks.non_finite import SkipCount
+from ...core.upstream.engine import is_sharded_at_load, unwrap
+from ...core.upstream.preemption import Preemption
 from ...errors import CheckpointError, SettingError
-from ..engine import is_sharded_at_load, unwrap
-from . import checkpoints, staging
-from .data_position import DataPosition, ResumedLoader
-from .non_finite import SkipCount
-from .preemption import Preemption
-from .weights import PROMPT_ENCODER_NAME, learns_prompt, load_weights, save_prompt_encoder, unshared, weight_files
 
 logger = logging.getLogger(__name__)
 

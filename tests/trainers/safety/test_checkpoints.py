@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoModelForCausalLM, Trainer
 
+from trainersmith.core.checkpoints.manifest import last_whole_checkpoint
+from trainersmith.core.checkpoints.weights import load_weights
 from trainersmith.errors import CheckpointError
-from trainersmith.trainers.safety.checkpoints import last_whole_checkpoint
 from trainersmith.trainers.safety.mixin import SafeTrainer
-from trainersmith.trainers.safety.weights import load_weights
 
 import faulty
 import tiny

@@ -2,8 +2,8 @@ import pytest
 from accelerate import ParallelismConfig
 from transformers.distributed import DistributedConfig
 
+from trainersmith.core.checks.launch import check_launch
 from trainersmith.errors import SettingError
-from trainersmith.trainers.safety.launch import check_launch
 
 import faulty
 import tiny

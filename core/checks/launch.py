@@ -1,0 +1,60 @@
+"""Refuse a launch whose result would not be that of one process."""
+
+import logging
+import os
+from typing import Any
+
+from torch.distributed.fsdp import FSDPModule
+from transformers import Trainer
+
+from ...errors import SettingError
+from ..upstream.engine import is_sharded_at_load
+
+logger = logging.getLogger(__name__)
+
+_SPLITS_ROWS = "it splits each row over processes, and a loss term needs whole rows"
+
+
+def check_launch(trainer: Trainer) -> None:
+    """Raise `SettingError` for a kind of parallelism that can't be exact, or one that didn't start."""
+    sharding = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    refusals = {
+        "Context parallelism": (trainer.get_cp_size(), _SPLITS_ROWS),
+        "Sequence parallelism": (trainer.get_sp_size(), _SPLITS_ROWS),
+        "Tensor parallelism": (trainer.get_tp_size(), "its processes share rows, which would be counted once for each"),
+        "Pipeline parallelism": (getattr(sharding, "pp_size", None) or 1, "the loss needs the whole model's forward"),
+    }
+    for name, (size, reason) in refusals.items():
+        if size > 1:
+            raise SettingError(f"{name} (size {size}) isn't supported: {reason}. Use DDP, FSDP2 or DeepSpeed ZeRO.")
+
+    if is_sharded_at_load(trainer.model):
+        _check_sharded(trainer.model, trainer.args.load_best_model_at_end)
+
+    launched = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+    if launched > 1 and trainer.accelerator.num_processes == 1:
+        raise SettingError(
+            f"The launcher started {launched} processes, but they didn't join, so each would train alone and overwrite "
+            'the checkpoints of the others. On a CPU, set use_cpu=True and ddp_backend="gloo".'
+        )
+    if trainer.args.fsdp and not (trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled):
+        logger.warning(
+            "fsdp is set, but accelerate runs plain DDP on this device. To shard the model, load it with "
+            "from_pretrained(..., distributed_config=DistributedConfig(fsdp_size=...))."
+        )
+
+
+def _check_sharded(model: Any, loads_best_model: bool) -> None:
+    if loads_best_model:
+        raise SettingError(
+            "load_best_model_at_end can't load into a model sharded by DistributedConfig. Unset it, keep "
+            "metric_for_best_model, and pass trainer.state.best_model_checkpoint to from_pretrained afterwards."
+        )
+    if hasattr(model, "embed_prompt") and not isinstance(table := model.get_input_embeddings(), FSDPModule):
+        # For a tied embedding, transformers reads the head's entry.
+        ends = (table, model.lm.get_output_embeddings())
+        plan = {name: "keep_full_weight" for name, module in model.lm.named_modules() if module in ends}
+        raise SettingError(
+            "A prompt is embedded before the language model runs, but this one's embedding is whole only while it "
+            f"runs. Shard it apart: DistributedConfig(..., fsdp_plan={plan})."
+        )

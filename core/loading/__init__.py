@@ -1,0 +1,1 @@
+"""How rows become batches: every column is kept, and no row counts twice."""

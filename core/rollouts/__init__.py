@@ -1,0 +1,1 @@
+"""The prompts, completions and reference that GRPO scores."""

@@ -1,0 +1,172 @@
+"""The reference policy of the KL term."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import TrainerCallback
+
+from ...errors import CheckpointError, ModelError
+from ..modes import evaluating
+
+
+class FrozenPolicy(nn.Module):
+    """The policy as it was when this was made.
+
+    It copies only what can change, the trainable parameters and the saved buffers, under the policy's names. A call
+    swaps them into the policy for one forward. A deep copy would hold a frozen backbone twice, can't be made of a
+    sharded model, and would still reach the policy's weights through any lambda or hook.
+    """
+
+    def __init__(self, policy: nn.Module) -> None:
+        super().__init__()
+        # Not a submodule: its parameters aren't this module's.
+        self._policy = (policy,)
+        self._copy_new_weights()
+        self.eval()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad(), self.swapped_in() as policy, evaluating(policy):
+            return policy(*args, **kwargs)
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[nn.Module]:
+        """The policy, holding the reference's weights for the length of a block."""
+        self._copy_new_weights()
+        self._swap()
+        try:
+            yield self._policy[0]
+        finally:
+            self._swap()
+
+    def move_towards_policy(self, share: float) -> None:
+        """Mix `share` of the policy's weights into the reference's."""
+        for own, theirs in self._pairs():
+            own.lerp_(theirs, share)
+
+    def whole_weights(self) -> dict[str, Tensor]:
+        """The weights, unsharded and on the CPU. Every process must call this."""
+        return {name: _whole(own).cpu().contiguous() for name, own in self.state_dict().items()}
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Take on what `whole_weights` returned."""
+        shapes = {name: getattr(tensor, "ds_shape", tensor.shape) for name, tensor in self._policy_tensors().items()}
+        for name, weight in weights.items():
+            if shapes.get(name) != weight.shape:
+                raise CheckpointError(
+                    f"The checkpoint's reference has {name} of shape {tuple(weight.shape)}, which the policy lacks. "
+                    "Resume with the model that the run began with."
+                )
+            self._keep(name, weight)
+
+    def _policy_tensors(self) -> dict[str, Tensor]:
+        policy = self._policy[0]
+        for module in policy.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        tensors: dict[str, Tensor] = dict(policy.named_parameters())
+        for prefix, module in policy.named_modules():
+            for name, buffer in module.named_buffers(prefix, recurse=False):
+                if buffer.is_floating_point() and name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                    tensors[name] = buffer
+        # Engines and checkpointing wrappers add levels to the names.
+        return {".".join(p for p in name.split(".") if p not in _WRAPPERS): value for name, value in tensors.items()}
+
+    def _copy_new_weights(self) -> None:
+        """Runs again before each use, for parameters that a callback has unfrozen since."""
+        known = self.state_dict().keys()
+        for name, tensor in self._policy_tensors().items():
+            if name not in known and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
+                with _gathered(tensor):
+                    self._keep(name, tensor.detach().clone())
+
+    def _keep(self, name: str, weight: Tensor) -> None:
+        *path, leaf = name.split(".")
+        holder: Any = self
+        for part in path:
+            holder = holder._modules.setdefault(part, nn.Module())
+        holder._parameters[leaf] = nn.Parameter(weight, requires_grad=False)
+
+    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each weight beside the policy's, as local tensors of one type to change in place."""
+        tensors = self._policy_tensors()
+        for name, own in self.state_dict().items():
+            theirs = tensors[name]
+            with _gathered(theirs):
+                # An engine may have moved, cast or sharded the policy since. FSDP may load it on one process only.
+                own = torch.empty_like(own, device=theirs.device) if own.is_meta else own
+                own = own.to(theirs.device, theirs.dtype)
+                if isinstance(theirs, DTensor) and not isinstance(own, DTensor):
+                    own = distribute_tensor(own, theirs.device_mesh, theirs.placements)
+                yield _local(own), _local(theirs.data)
+            self._keep(name, own.cpu() if hasattr(theirs, "ds_id") else own)
+
+    def _swap(self) -> None:
+        for own, theirs in self._pairs():
+            held = theirs.clone()
+            theirs.copy_(own)
+            own.copy_(held)
+
+
+_WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+@contextmanager
+def _gathered(tensor: Tensor) -> Iterator[None]:
+    """Make a parameter that ZeRO-3 has partitioned whole, and keep what is written to it."""
+    if not hasattr(tensor, "ds_id"):
+        yield
+        return
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0):
+        yield
+
+
+class FollowPolicy(TrainerCallback):
+    """`sync_ref_model` for a `FrozenPolicy`."""
+
+    def __init__(self, reference: FrozenPolicy) -> None:
+        self.reference = reference
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step % args.ref_model_sync_steps == 0:
+            self.reference.move_towards_policy(args.ref_model_mixup_alpha)
+
+
+def freeze_given_reference(reference: nn.Module, policy: nn.Module) -> None:
+    """Freeze the user's `ref_model`, unless that would freeze the policy."""
+    trained = {id(parameter): name for name, parameter in policy.named_parameters() if parameter.requires_grad}
+    for parameter in reference.parameters():
+        if id(parameter) in trained:
+            raise _dependent(trained[id(parameter)])
+    reference.requires_grad_(False).eval()
+
+
+def check_independent(log_probs: Tensor, policy: nn.Module) -> None:
+    """Raise if the reference's `log_probs`, computed with gradients on, depend on a weight that trains."""
+    trained = {name: parameter for name, parameter in policy.named_parameters() if parameter.requires_grad}
+    if log_probs.requires_grad and trained:
+        gradients = torch.autograd.grad(log_probs.sum(), list(trained.values()), allow_unused=True)
+        for name, gradient in zip(trained, gradients, strict=True):
+            if gradient is not None:
+                raise _dependent(name)
+
+
+def _dependent(name: str) -> ModelError:
+    return ModelError(
+        f"ref_model uses the policy's own {name}, so it would move as the policy trains. A deep copy does this through "
+        "a lambda or a hook. Build it anew, or leave ref_model= out to get a frozen copy of the policy."
+    )

@@ -1,0 +1,86 @@
+"""From a trainer's settings and prompts to generated tokens, and the samples that an evaluation saves."""
+
+import copy
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from ...errors import DataError
+from ...trainers.language.arguments import LanguageArguments
+from ..sequences.rows import context_length
+from .tokens import generate_tokens
+
+DEFAULT_NEW_TOKENS = 64
+SAVED_SAMPLES = 8
+
+
+def generation_config(
+    settings: LanguageArguments, defaults: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> tuple[GenerationConfig, dict[str, Any]]:
+    """The config, and those of `overrides` that are arguments of `generate` instead."""
+    overrides = dict(overrides)
+    given = overrides.pop("generation_config", None) or settings.generation_config or GenerationConfig()
+    if not isinstance(given, GenerationConfig):
+        path = Path(given)
+        given = GenerationConfig.from_pretrained(*((path.parent, path.name) if path.is_file() else (given,)))
+    config = copy.deepcopy(given)
+    from_settings = {"max_new_tokens": settings.generation_max_length, "num_beams": settings.generation_num_beams}
+    if "max_length" in overrides:
+        from_settings["max_new_tokens"] = config.max_new_tokens = None
+    values = {name: value for name, value in from_settings.items() if value is not None} | overrides
+    values |= {
+        name: value
+        for name, value in {"do_sample": False, "use_cache": True, **defaults}.items()
+        if name not in values and getattr(config, name) is None
+    }
+    for name in [name for name in values if hasattr(config, name)]:
+        setattr(config, name, values.pop(name))
+    if config.max_new_tokens is None and config.max_length is None:
+        config.max_new_tokens = DEFAULT_NEW_TOKENS
+    return config, values
+
+
+def generate_within_context(
+    model: nn.Module,
+    inputs: Mapping[str, Tensor],
+    config: GenerationConfig,
+    continues: bool,
+    groups: Sequence[int] | None = None,
+    **options: Any,
+) -> list[list[int]]:
+    """New tokens for each row, as many as it could have had alone. `continues` is false for an encoder-decoder."""
+    mask = inputs["attention_mask"]
+    limits = [context_length(model), config.max_length if config.max_new_tokens is None else None]
+    limit = min((each for each in limits if each is not None), default=None)
+    rows_by_room: dict[int, list[int]] = {}
+    for row, length in enumerate(mask.sum(1).tolist() if continues else [1] * len(mask)):
+        room = config.max_new_tokens if limit is None else min(config.max_new_tokens or limit, limit - length)
+        if room < 1:
+            raise DataError(f"A prompt has {length} tokens, which leaves no room for a new one within {limit}.")
+        rows_by_room.setdefault(room, []).append(row)
+    if options.get("synced"):  # every process must make the same calls
+        rows_by_room = {min(rows_by_room): list(range(len(mask)))}
+
+    generated: dict[int, list[int]] = {}
+    for room, rows in rows_by_room.items():
+        shortened = copy.deepcopy(config)
+        shortened.max_new_tokens, shortened.max_length = room, None
+        some = {name: values[rows] for name, values in inputs.items()}
+        shared = None if groups is None else [groups[row] for row in rows]
+        generated.update(zip(rows, generate_tokens(model, some, shortened, groups=shared, **options).ids, strict=True))
+    return [generated[row] for row in range(len(mask))]
+
+
+def padded(rows: list[list[int]], width: int, fill: int, device: torch.device) -> Tensor:
+    return torch.tensor([row + [fill] * (width - len(row)) for row in rows], dtype=torch.long, device=device)
+
+
+def save_samples(path: Path, samples: list[dict[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = [json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples[:SAVED_SAMPLES]]
+    path.write_text("".join(lines), encoding="utf-8")

@@ -1,0 +1,128 @@
+"""Generation through a `generate` method whose arguments and output we don't control."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from ...errors import ModelError
+from .forward import accepts, prompt_key
+from .loop import Completions, sampling_temperature
+
+
+def token_lists(output: Any, rows: int, source: str) -> list[list[int]]:
+    """The token ids that `source` returned, as a tensor, lists or `.sequences`, one list for each of `rows`."""
+    sequences: Any = output.get("sequences") if isinstance(output, Mapping) else getattr(output, "sequences", output)
+    try:
+        lists = [row.tolist() if hasattr(row, "tolist") else [_index(token) for token in row] for row in sequences]
+        valid = all(isinstance(row, list) and all(type(token) is int for token in row) for row in lists)
+    except TypeError:
+        valid = False
+    if not valid or len(lists) != rows:
+        found = f"{len(lists)} rows" if valid else f"a {type(output).__name__} that doesn't hold rows of token ids"
+        raise ModelError(f"{source} returned {found} for {rows} prompts. Return one list of token ids for each.")
+    return lists
+
+
+def _index(token: Any) -> Any:
+    return token.item() if hasattr(token, "item") else token
+
+
+def through_first_eos(ids: list[int], config: GenerationConfig) -> list[int]:
+    """`ids` without what follows the end of the completion."""
+    eos = config.eos_token_id
+    ends = set(eos if isinstance(eos, Sequence) else [eos])
+    ids = ids[: next((place + 1 for place, token in enumerate(ids) if token in ends), len(ids))]
+    # A row that a stop string ended is padded without an EOS.
+    while config.stop_strings and len(ids) > 1 and ids[-1] == config.pad_token_id and ids[-1] not in ends:
+        ids = ids[:-1]
+    return ids[: config.max_new_tokens]
+
+
+def call_generate(
+    model: Any,
+    batches: Sequence[Mapping[str, Tensor]],
+    config: GenerationConfig,
+    returns_prompt: bool | None,
+    encoder_decoder: bool,
+    generate_kwargs: dict[str, Any],
+) -> Completions:
+    """Call `model.generate` on each batch, and cut the prompts off if every row starts with its own."""
+    sequences: list[list[int]] = []
+    prompts: list[list[int]] = []
+    log_probs: list[list[float] | None] = []
+    for inputs in batches:
+        recorder = _Recorder(sampling_temperature(config))
+        rows, width = inputs["attention_mask"].shape
+        output = _call(model, inputs, config, recorder, generate_kwargs)
+        sequences += token_lists(output, rows, f"{type(model).__name__}.generate")
+        log_probs += recorder.finish(sequences[-rows:])
+        if encoder_decoder:
+            prompts += [[config.decoder_start_token_id]] * rows
+        else:
+            prompts += inputs["input_ids"].tolist() if prompt_key(inputs) == "input_ids" else [[-1] * width] * rows
+
+    pairs = list(zip(sequences, prompts, strict=True))
+    if returns_prompt is None:
+        returns_prompt = all(row[: len(prompt)] == prompt and len(row) > len(prompt) for row, prompt in pairs)
+    ids = [through_first_eos(row[len(prompt) :] if returns_prompt else row, config) for row, prompt in pairs]
+    known = [values[: len(row)] for values, row in zip(log_probs, ids, strict=True) if values is not None]
+    return Completions(ids, known if list(map(len, known)) == list(map(len, ids)) else None)
+
+
+def _call(
+    model: Any, inputs: Mapping[str, Tensor], config: GenerationConfig, recorder: "_Recorder", extra: dict[str, Any]
+) -> Any:
+    """Give `generate` the config, and those of its settings that it takes by name."""
+    generate, key = model.generate, prompt_key(inputs)
+    named = inspect.signature(generate).parameters
+    kwargs = {name: value for name, value in config.to_dict().items() if name in named and value is not None}
+    if isinstance(eos := kwargs.get("eos_token_id"), list) and len(eos) == 1:
+        kwargs["eos_token_id"] = eos[0]
+    offered = {**inputs, "generation_config": config, **extra}
+    kwargs |= {name: value for name, value in offered.items() if accepts(generate, name)}
+    if sampling_temperature(config) != 1 and not kwargs.keys() & {"generation_config", "temperature"}:
+        raise ModelError(
+            f"{type(model).__name__}.generate takes neither generation_config nor temperature, so it can't sample at "
+            f"temperature {config.temperature}. Add one of them, or remove the method to sample from forward."
+        )
+
+    # A hand-written method may call its first argument `idx` or `x`.
+    first = next(iter(named.values()), None)
+    args = []
+    if key not in named and first and first.kind is first.POSITIONAL_OR_KEYWORD and first.default is first.empty:
+        args = [inputs[key]]
+        kwargs.pop(key, None)
+    if (config.num_beams or 1) == 1 and accepts(generate, "logits_processor") and "logits_processor" not in kwargs:
+        try:
+            return generate(*args, **kwargs, logits_processor=LogitsProcessorList([recorder]))
+        except TypeError as error:
+            # The method passes processors of its own, or hands its keywords to something that takes none.
+            if "logits_processor" not in str(error):
+                raise
+    return generate(*args, **kwargs)
+
+
+class _Recorder(LogitsProcessor):
+    """Notes the log-probability of each drawn token, if the method passes it on to upstream's `generate`."""
+
+    def __init__(self, temperature: float) -> None:
+        self.temperature = temperature
+        self.last: Tensor | None = None
+        self.steps: list[Tensor] = []
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if self.last is not None and len(self.last) == len(input_ids):
+            self.steps.append(self.last.gather(1, input_ids[:, -1:]))
+        self.last = (scores / self.temperature).log_softmax(dim=1)
+        return scores
+
+    def finish(self, sequences: list[list[int]]) -> list[list[float] | None]:
+        last = self.last
+        if last is None or len(last) != len(sequences) or len({len(row) for row in sequences}) > 1:
+            return [None] * len(sequences)
+        final = [[last[row, ids[-1]].item()] for row, ids in enumerate(sequences)]
+        earlier = zip(*(step[:, 0].tolist() for step in self.steps), strict=True) if self.steps else [()] * len(final)
+        return [[*before, *end] for before, end in zip(earlier, final, strict=True)]

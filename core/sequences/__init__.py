@@ -1,0 +1,1 @@
+"""How the batches of each kind of language model become its inputs, prompts and references."""

@@ -1,0 +1,1 @@
+"""The only place that names private API of transformers, TRL, accelerate, PEFT or torch."""
