@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..collators.causal_lm import CausalLMCollator
 from ..collators.columns import pad
 from ..core.batches import forward_parameters
-from ..core.scoring.stock import alteration
+from ..core.scoring.stock import why_not_stock
 from ..core.sequences.rows import prompt_row
 from ..errors import DataError
 from ..losses.base import Batch
@@ -58,7 +58,7 @@ class CausalLMTrainer(LanguageTrainer):
 
     def _scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         # A forward that the user wrote may do anything with its labels. A stock one would only repeat our work.
-        wants_labels = "labels" in forward_parameters(model) and alteration(model) is not None
+        wants_labels = "labels" in forward_parameters(model) and why_not_stock(model) is not None
         return model, {name: value for name, value in batch.items() if name != "labels" or wants_labels}
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:

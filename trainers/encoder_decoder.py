@@ -14,10 +14,11 @@ from transformers import PreTrainedModel
 from ..collators.encoder_decoder import SOURCE_COLUMNS, EncoderDecoderCollator
 from ..core.batches import call_forward, forward_parameters
 from ..core.modes import evaluating
+from ..core.positions import context_length
 from ..core.sampling.forward import padded_right
-from ..core.scoring.outputs import logits_of
+from ..core.scoring.outputs import read_logits
 from ..core.sequences.encoder_cache import EncoderCache, why_not_cached
-from ..core.sequences.rows import context_length, prompt_row
+from ..core.sequences.rows import prompt_row
 from ..core.upstream.engine import shards_parameters, unwrap
 from ..errors import DataError, ModelError, SettingError
 from ..losses.base import Batch
@@ -196,7 +197,7 @@ class EncoderDecoderTrainer(LanguageTrainer):
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "decoder_input_ids": ids}
         try:
             with torch.no_grad(), evaluating(model):
-                return logits_of(call_forward(model, inputs)).shape[-1]
+                return read_logits(call_forward(model, inputs)).shape[-1]
         except (RuntimeError, ValueError, IndexError, TypeError):
             return None  # it needs more than that; a real fault will show on the first batch
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..collators.embeds import EmbedsCollator, RowError
 from ..core.checkpoints.staging import final_path, is_staged
+from ..core.positions import context_length
 from ..core.randomness import seeded
-from ..core.sequences.rows import context_length
 from ..core.upstream.engine import is_engine_hook, shards_parameters, unwrap
 from ..errors import DataError, ModelError, SettingError
 from ..models import prompted_files

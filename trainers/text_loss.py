@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,6 @@ from ..core.modes import without_dropout
 from ..core.randomness import seeded
 from ..core.sampling.generation import generate_within_context
 from ..core.upstream.engine import shards_parameters, unwrap
-from ..core.upstream.stand_ins import lent
 from ..errors import LossError, SettingError
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX, Term
@@ -125,14 +123,11 @@ class TextLossTrainer(CausalLMTrainer):
             use_cache=True,
             **self._generation_defaults(),
         )
-        module = unwrap(model)
-        with ExitStack() as stack, self.accelerator.autocast():
+        with self.accelerator.autocast():
             # The estimator needs draws from the model's own distribution: no top-p or penalty from its config.
-            for owner in module.modules():
-                if "generation_config" in vars(owner):
-                    stack.enter_context(lent(owner, generation_config=GenerationConfig()))
-            synced = shards_parameters(self)
-            return generate_within_context(module, prompts, config, True, groups=groups, synced=synced)
+            return generate_within_context(
+                unwrap(model), prompts, config, True, groups, model_defaults=False, synced=shards_parameters(self)
+            )
 
     def _log_probs(
         self, model: nn.Module, prompts: Mapping[str, Tensor], samples: list[list[int]], groups: list[int]

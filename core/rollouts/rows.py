@@ -9,7 +9,7 @@ from datasets import Dataset, IterableDataset
 from torch import Tensor
 
 from ...errors import DataError
-from ..sampling.tokens import position_limit
+from ..positions import context_length
 
 ROW_NUMBER = "trainersmith.row"
 
@@ -96,7 +96,7 @@ class Prompts:
 def check_tokens(model: Any, prompt_ids: Sequence[Sequence[int]], prompts: Prompts) -> None:
     """Name the first row whose tokens `model` can't continue."""
     table = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
-    vocabulary, positions = getattr(table, "num_embeddings", math.inf), position_limit(model) or math.inf
+    vocabulary, positions = getattr(table, "num_embeddings", math.inf), context_length(model, strict=True) or math.inf
     for place, ids in enumerate(prompt_ids):
         if not ids:
             problem = "has no tokens. Give it text, or the tokenizer's BOS token"

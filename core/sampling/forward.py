@@ -10,7 +10,7 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, Pr
 from transformers.modeling_outputs import CausalLMOutput
 
 from ...errors import ModelError
-from ..scoring.outputs import logits_of
+from ..scoring.outputs import read_logits
 
 
 def accepts(function: Callable[..., Any], name: str, by_name: bool = False) -> bool:
@@ -57,14 +57,14 @@ class Uncached:
     def logits(self, rows: Tensor, new_ids: Tensor, count: int = 1) -> Tensor:
         """The logits at the last `count` places of each prompt in `rows` followed by its `new_ids`."""
         if self.encoder_decoder:
-            return logits_of(self.module(**self._encoder_inputs(rows), decoder_input_ids=new_ids))[:, -count:]
+            return read_logits(self.module(**self._encoder_inputs(rows), decoder_input_ids=new_ids))[:, -count:]
 
         new = new_ids if self.key == "input_ids" else embed_tokens(self.module, new_ids).to(self.prompts.dtype)
         mask = torch.cat([self.mask[rows], self.mask.new_ones(new_ids.shape)], dim=1)
         values, mask = padded_right(torch.cat([self.prompts[rows], new], dim=1), mask)
         lengths = mask.sum(dim=1).long()
         width = int(lengths.max())
-        logits = logits_of(self.module(**self._inputs(self.module, values[:, :width], mask[:, :width])))
+        logits = read_logits(self.module(**self._inputs(self.module, values[:, :width], mask[:, :width])))
         # Counted from the end, because a soft prompt adds columns in front.
         places = (lengths - width)[:, None] + torch.arange(-count, 0, device=lengths.device)
         return logits[torch.arange(len(rows), device=lengths.device)[:, None], places]
@@ -92,7 +92,7 @@ def _take(outputs: Any, rows: Tensor) -> Any:
 
 
 class ForwardOnly(PreTrainedModel, GenerationMixin):
-    """Lends upstream's `generate`, with its whole generation config, to a batch of `Uncached` prompts."""
+    """Presents `Uncached` prompts as a transformers model, so that upstream's `generate` can continue them."""
 
     def __init__(self, prompts: Uncached) -> None:
         config = PreTrainedConfig()

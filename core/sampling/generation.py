@@ -4,23 +4,31 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from ...errors import DataError
-from ...trainers.language.arguments import LanguageArguments
-from ..sequences.rows import context_length
+from ..positions import context_length
+from ..upstream.generation import SelfContainedConfig
 from .tokens import generate_tokens
 
 DEFAULT_NEW_TOKENS = 64
 SAVED_SAMPLES = 8
 
 
+class GenerationSettings(Protocol):
+    """The generation settings of `Seq2SeqTrainingArguments`."""
+
+    generation_config: str | GenerationConfig | None
+    generation_max_length: int | None
+    generation_num_beams: int | None
+
+
 def generation_config(
-    settings: LanguageArguments, defaults: Mapping[str, Any], overrides: Mapping[str, Any]
+    settings: GenerationSettings, defaults: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[GenerationConfig, dict[str, Any]]:
     """The config, and those of `overrides` that are arguments of `generate` instead."""
     overrides = dict(overrides)
@@ -51,9 +59,19 @@ def generate_within_context(
     config: GenerationConfig,
     continues: bool,
     groups: Sequence[int] | None = None,
+    model_defaults: bool = True,
     **options: Any,
 ) -> list[list[int]]:
-    """New tokens for each row, as many as it could have had alone. `continues` is false for an encoder-decoder."""
+    """New tokens for each row, as many as it could have had alone.
+
+    Args:
+        continues: Whether the new tokens share the prompt's context, which they don't in an encoder-decoder.
+        model_defaults: Whether what `config` leaves unset comes from the model's own generation config.
+
+    The other arguments are those of `generate_tokens`.
+    """
+    if not model_defaults:
+        config = SelfContainedConfig(**config.to_diff_dict())  # type: ignore[no-untyped-call]
     mask = inputs["attention_mask"]
     limits = [context_length(model), config.max_length if config.max_new_tokens is None else None]
     limit = min((each for each in limits if each is not None), default=None)

@@ -21,7 +21,8 @@ from transformers import (
 from transformers.modeling_outputs import BaseModelOutput
 
 from ...errors import ModelError
-from ..scoring.outputs import logits_of
+from ..scoring.outputs import read_logits
+from ..upstream.generation import arguments_for_next_step
 from .cache import grow_in_place
 
 _ROW_TENSORS = {"attention_mask": 2, "position_ids": 2, "inputs_embeds": 3, "rows": 1}
@@ -141,12 +142,10 @@ def _step(model: Any, input_ids: Tensor, model_kwargs: dict[str, Any], first: bo
         input_ids, next_sequence_length=length, is_first_iteration=first, **model_kwargs
     )
     outputs = model(**inputs, return_dict=True)
-    model_kwargs = model._update_model_kwargs_for_generation(
-        outputs if isinstance(outputs, Mapping) else {}, model_kwargs, model.config.is_encoder_decoder
-    )
+    model_kwargs = arguments_for_next_step(model, outputs if isinstance(outputs, Mapping) else {}, model_kwargs)
     if model_kwargs["use_cache"] and not model.config.is_encoder_decoder:
         model_kwargs.pop("inputs_embeds", None)
-    return logits_of(outputs)[:, -1].to(input_ids.device, torch.float32), model_kwargs
+    return read_logits(outputs)[:, -1].to(input_ids.device, torch.float32), model_kwargs
 
 
 def _choose(scores: Tensor, do_sample: bool | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -96,12 +97,10 @@ def _call(
         args = [inputs[key]]
         kwargs.pop(key, None)
     if (config.num_beams or 1) == 1 and accepts(generate, "logits_processor") and "logits_processor" not in kwargs:
-        try:
+        # The method may pass processors of its own, or hand its keywords to something that takes none. If the error
+        # has another cause, the call below raises it again.
+        with suppress(TypeError):
             return generate(*args, **kwargs, logits_processor=LogitsProcessorList([recorder]))
-        except TypeError as error:
-            # The method passes processors of its own, or hands its keywords to something that takes none.
-            if "logits_processor" not in str(error):
-                raise
     return generate(*args, **kwargs)
 
 

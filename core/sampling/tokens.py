@@ -14,8 +14,11 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from ...errors import DataError, SettingError
 from ..modes import evaluating
-from ..scoring.stock import alteration
+from ..positions import context_length
+from ..scoring.stock import why_not_stock
 from ..upstream.engine import unwrap
+from ..upstream.generation import SelfContainedConfig
+from ..upstream.models import has_mixed_precision_forward
 from .forward import ForwardOnly, Uncached, accepts, padded_right, prompt_key
 from .loop import Completions as Completions
 from .loop import DecodingLoop, sampling_temperature
@@ -75,7 +78,7 @@ def generate_tokens(
             batches = [_without_padding(inputs, some) for some in rows]
             return _in_order(rows, call_generate(module, batches, config, returns_prompt, encoder_decoder, extra))
 
-        if alteration(module) is not None:
+        if why_not_stock(module) is not None:
             # A process that fell back alone would leave the others waiting.
             completions = None if synced else _checked_with_cache(module, inputs, config, loop, generate_kwargs)
             return completions or _from_forward(module, inputs, config, loop, generate_kwargs)
@@ -91,18 +94,9 @@ def _innermost(method: Any) -> Any:
     return getattr(function, "__func__", function)
 
 
-def position_limit(module: Any) -> int | None:
-    """The most tokens that a causal model can take, where its positions are a table that can't be read past its end."""
-    config = getattr(module, "config", None)
-    context: int | None = getattr(config, "max_position_embeddings", None)
-    if not context or context < 0 or getattr(config, "rope_parameters", None) or is_encoder_decoder(module):
-        return None
-    return context - (getattr(getattr(module, "active_peft_config", None), "num_virtual_tokens", None) or 0)
-
-
 def _room(module: Any, mask: Tensor) -> Tensor | None:
     """How many tokens can follow each prompt."""
-    if (context := position_limit(module)) is None:
+    if (context := context_length(module, strict=True)) is None:
         return None
     room: Tensor = context - mask.sum(dim=1)
     if (room < 1).any():
@@ -126,7 +120,7 @@ def with_model_defaults(config: GenerationConfig, module: Any) -> GenerationConf
         raise SettingError("num_return_sequences must be 1: each row gets one completion. Repeat the row instead.")
     config = copy.deepcopy(config)
     defaults = getattr(module, "generation_config", None)
-    if isinstance(defaults, GenerationConfig):
+    if isinstance(defaults, GenerationConfig) and not isinstance(config, SelfContainedConfig):
         # Upstream fills in the lengths itself, and warns if it is given both kinds.
         for name, value in defaults.to_dict().items():
             if getattr(config, name, "unknown") is None and name not in ("max_length", "min_length"):
@@ -163,10 +157,10 @@ def _generate(
 def _from_forward(
     module: Any, inputs: Mapping[str, Tensor], config: GenerationConfig, loop: DecodingLoop, extra: dict[str, Any]
 ) -> Completions:
-    lender = ForwardOnly(Uncached(module, inputs, is_encoder_decoder(module)))
+    adapter = ForwardOnly(Uncached(module, inputs, is_encoder_decoder(module)))
     config = copy.deepcopy(config)
     config.use_cache, config.cache_implementation, config.prefill_chunk_size = False, None, None
-    return _generate(lender, lender.generation_inputs(config), config, loop, extra)
+    return _generate(adapter, adapter.generation_inputs(config), config, loop, extra)
 
 
 def _with_virtual_tokens(
@@ -220,7 +214,7 @@ def _checked_with_cache(
 
 def is_full_precision(module: nn.Module, device: torch.device) -> bool:
     """Whether two ways to compute the module's logits should agree to rounding in fp32."""
-    autocast = torch.is_autocast_enabled(device.type) or hasattr(module, "_original_forward")
+    autocast = torch.is_autocast_enabled(device.type) or has_mixed_precision_forward(module)
     return not autocast and all(parameter.element_size() >= 4 for parameter in module.parameters())
 
 

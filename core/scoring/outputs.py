@@ -16,7 +16,7 @@ from ...losses.precision import widened
 from .head import LinearHead, chunks, plain_statistics
 
 
-def logits_of(output: Any) -> Tensor:
+def read_logits(output: Any) -> Tensor:
     """The logits in a model's output: bare, `.logits`, `["logits"]`, or the first sequence in a tuple."""
     if isinstance(output, tuple | list):
         logits = next((part for part in output if isinstance(part, Tensor) and part.ndim == 3), None)
@@ -151,6 +151,9 @@ class TokenOutputs:
         raw = self._forward.raw
         if isinstance(raw, Mapping):
             return raw.get(name)
+        if name == "loss" and isinstance(raw, tuple | list) and not hasattr(raw, name):
+            # As `Trainer` reads a tuple: the loss comes first.
+            return raw[0] if isinstance(raw[0], Tensor) and raw[0].ndim < 3 else None
         return None if isinstance(raw, Tensor) else getattr(raw, name, None)
 
     @cached_property

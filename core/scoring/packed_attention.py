@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
+from ..upstream.models import as_plain_tensors
 from .packing import Pack
 
 # Elsewhere a kernel launch costs more than some padding, so the segments are batched.
@@ -46,7 +47,7 @@ class PackedMask(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             if func is not F.scaled_dot_product_attention or not isinstance(kwargs.get("attn_mask"), cls):
                 return func(*args, **kwargs)
             mask = kwargs.pop("attn_mask")

@@ -16,9 +16,9 @@ from ...losses.term import IGNORE_INDEX
 from ..batches import forward_arguments, forward_parameters
 from . import packing
 from .layouts import AsGiven, Layout, Packed, RightPadded, by_length, is_right_padded
-from .outputs import Forward, TokenOutputs, logits_of
-from .shortcuts import Shortcuts, find_shortcuts
-from .stock import alteration
+from .outputs import Forward, TokenOutputs, read_logits
+from .shortcuts import Shortcuts, find_shortcuts, structure_of
+from .stock import why_not_stock
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Scorer:
 
     def __init__(self, plain_reason: str | None = None) -> None:
         self.plain_reason = plain_reason
-        self._shortcuts: WeakKeyDictionary[nn.Module, Shortcuts] = WeakKeyDictionary()
+        self._shortcuts: WeakKeyDictionary[nn.Module, tuple[Any, Shortcuts]] = WeakKeyDictionary()
         self._said: set[str] = set()
         self._usual_extras: dict[bool, set[str]] = {True: set(), False: set()}
 
@@ -92,16 +92,17 @@ class Scorer:
         )
 
     def _shortcuts_for(self, model: nn.Module, inputs: Mapping[str, Any]) -> Shortcuts | None:
-        reason = self.plain_reason or alteration(model)
+        reason = self.plain_reason or why_not_stock(model)
         if reason is None:
             config = unwrap_peft_model(model).config
             if asked := [name for name in _PER_LAYER_OUTPUTS if inputs.get(name) or getattr(config, name, False)]:
                 reason = f"{asked[0]} is on"
         if reason is None:
-            if model not in self._shortcuts:
-                self._shortcuts[model] = find_shortcuts(model)
-            if (reason := self._shortcuts[model].no_head) is None:
-                return self._shortcuts[model]
+            structure = structure_of(model)
+            if model not in self._shortcuts or self._shortcuts[model][0] != structure:
+                self._shortcuts[model] = structure, find_shortcuts(model)
+            if (reason := (shortcuts := self._shortcuts[model][1]).no_head) is None:
+                return shortcuts
         # Only the user of a transformers model could have had the fast path, and may want to know how.
         level = logging.WARNING if hasattr(model, "get_output_embeddings") else logging.INFO
         self._say(level, f"Taking the plain path, with padding and full logits, because {reason}.")
@@ -159,10 +160,10 @@ def _run_plainly(model: nn.Module, inputs: Mapping[str, Any], mask: Tensor, caus
     arguments = layout.inputs(inputs, mask)
     width = _real_positions(arguments).shape[1] if causal else mask.shape[1]
     kept = width
-    if first > 0 and "logits_to_keep" in forward_parameters(model) and alteration(model) is None:
+    if first > 0 and "logits_to_keep" in forward_parameters(model) and why_not_stock(model) is None:
         kept = arguments["logits_to_keep"] = width - first
     raw = model(**forward_arguments(model, arguments))
-    logits = logits_of(raw)
+    logits = read_logits(raw)
     if len(logits) != len(mask) or logits.shape[1] < kept:
         raise ModelError(
             f"The model returned logits of shape {tuple(logits.shape)} for {len(mask)} rows of {width} positions. "

@@ -11,9 +11,10 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from ..batches import forward_parameters
 from ..modes import evaluating
+from ..upstream.models import attention_implementation, uses_attention_interface
 from .head import LinearHead
 from .layouts import AsGiven, Layout, Packed
-from .outputs import logits_of
+from .outputs import read_logits
 from .packed_attention import PackedMask
 from .packing import packs
 
@@ -66,11 +67,20 @@ class Shortcuts:
         return hidden, LinearHead(linear.weight, _bias(base), dtype, self.scale, self.cap), raw
 
 
+def structure_of(model: nn.Module) -> Any:
+    """A value that changes whenever the model does in a way that `find_shortcuts` could see."""
+    config = unwrap_peft_model(model).config
+    layers = [(id(module), type(module)) for module in model.modules()]
+    return layers, attention_implementation(config.get_text_config()), repr(vars(config)), _adapter_types(model)
+
+
 def find_shortcuts(model: nn.Module) -> Shortcuts:
     base = unwrap_peft_model(model)
     head = base.get_output_embeddings() if hasattr(base, "get_output_embeddings") else None
     if type(head) is not nn.Linear:
-        return Shortcuts(no_head=f"its head is a {type(head).__name__}, not a plain Linear")
+        return Shortcuts(
+            no_head=f"its head is a {type(head).__module__}.{type(head).__name__} instead of a torch.nn.Linear"
+        )
     if base.main_input_name != "input_ids" or "CPT" in _adapter_types(model):
         return Shortcuts(no_head=f"{type(base).__name__} doesn't read plain token ids")
     with evaluating(model):
@@ -107,7 +117,7 @@ def _probe_head(model: nn.Module, base: Any, head: nn.Linear) -> Shortcuts:
         return given.expand(output.shape).clone()
 
     with torch.enable_grad(), head.register_forward_hook(substitute):
-        logits = logits_of(model(**inputs, use_cache=False))[0, -1]
+        logits = read_logits(model(**inputs, use_cache=False))[0, -1]
     unknown = Shortcuts(no_head=f"{type(base).__name__} does more to its logits than scale and cap them")
     if logits.requires_grad or logits.shape != given.shape or len(given) < len(_PROBE_LOGITS):
         return unknown
@@ -128,10 +138,10 @@ def _structure_against_packing(model: nn.Module, base: Any) -> str | None:
     config = base.config.get_text_config()
     if base.config.is_encoder_decoder:
         return "it is an encoder-decoder"
-    if not base._supports_attention_backend or "position_ids" not in forward_parameters(base):
+    if not uses_attention_interface(base) or "position_ids" not in forward_parameters(base):
         return f"{type(base).__name__} treats attention or positions in its own way"
-    if config._attn_implementation != "sdpa":
-        return f"its attention is {config._attn_implementation}, not sdpa"
+    if attention_implementation(config) != "sdpa":
+        return f"its attention is {attention_implementation(config)}, not sdpa"
     if set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return "not all its layers are plain attention"
     if others := _adapter_types(model).difference(_POSITIONWISE_ADAPTERS):

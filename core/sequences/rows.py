@@ -5,25 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from accelerate.utils import gather_object
-from torch import nn
 
 from ...errors import DataError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
-
-
-def context_length(model: nn.Module) -> int | None:
-    config = getattr(model, "config", None)
-    config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
-    length = getattr(config, "max_position_embeddings", None)
-    if not isinstance(length, int) or length <= 0:
-        return None
-    # RoBERTa's family counts positions from after the padding id, and virtual tokens take theirs first.
-    tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
-    offset = next((t.padding_idx + 1 for t in tables if isinstance(t, nn.Embedding) and t.padding_idx is not None), 0)
-    return length - offset - int(getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0) or 0)
 
 
 def prompt_row(prompt: Any, otherwise: str = "input_ids") -> dict[str, Any]:

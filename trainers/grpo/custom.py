@@ -26,7 +26,7 @@ from ...core.sampling.forward import prompt_key
 from ...core.sampling.own_generate import through_first_eos, token_lists
 from ...core.sampling.tokens import Completions, generate_tokens, is_encoder_decoder, with_model_defaults
 from ...core.scoring.scorer import Scorer
-from ...core.scoring.stock import alteration
+from ...core.scoring.stock import why_not_stock
 from ...core.upstream.engine import inside_forward, shards_parameters, unwrap
 from ...core.upstream.stand_ins import lent
 from ...errors import DataError, ModelError, SettingError
@@ -148,7 +148,7 @@ class CustomGRPOTrainer(ReferencedTrainer):
             return "generate_completions is overridden"
         if isinstance(model, str):
             return None
-        return "it is an encoder-decoder" if is_encoder_decoder(model) else alteration(model)
+        return "it is an encoder-decoder" if is_encoder_decoder(model) else why_not_stock(model)
 
     def _require_stock(self, feature: str) -> None:
         if self._not_stock is not None:

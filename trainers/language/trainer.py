@@ -11,9 +11,10 @@ from transformers.trainer_utils import EvalLoopOutput, unwrap_peft_model
 
 from ...core.batches import count_rows
 from ...core.objective.terms import SOLE_TERM, NoLossError
+from ...core.positions import context_length
 from ...core.randomness import seeded
 from ...core.sampling.generation import SAVED_SAMPLES, generate_within_context, generation_config, padded, save_samples
-from ...core.scoring.outputs import TokenOutputs, logits_of
+from ...core.scoring.outputs import TokenOutputs, read_logits
 from ...core.scoring.scorer import Scorer
 from ...core.sequences import rows
 from ...core.upstream.engine import inside_forward, shards_parameters, unwrap
@@ -126,7 +127,7 @@ class LanguageTrainer(LossTrainer):
         return terms
 
     def _max_length(self) -> int | None:
-        return self._language.max_length or rows.context_length(unwrap(self.model))
+        return self._language.max_length or context_length(unwrap(self.model))
 
     # ---- The data ----
 
@@ -216,7 +217,7 @@ class LanguageTrainer(LossTrainer):
 
     def _predictions(self, outputs: Any, batch: Batch, ignore_keys: list[str]) -> tuple[Any, Any]:
         if self._generated is None:
-            return logits_of(outputs), batch["labels"]
+            return read_logits(outputs), batch["labels"]
         config, _ = generation_config(self._language, self._generation_defaults(), {})
         # One width for all batches. Otherwise they are joined with -100, which no tokenizer decodes.
         width = config.max_new_tokens or config.max_length

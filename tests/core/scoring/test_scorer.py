@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import peft
@@ -193,22 +194,29 @@ def test_full_logits_are_the_models_own():
         torch.testing.assert_close(logits[row, mask], model(inputs["input_ids"][row, mask][None]).logits[0])
 
 
-def test_no_tensor_of_the_whole_batchs_logits_is_kept():
+def test_only_two_chunks_of_logits_wait_for_the_backward_pass():
+    def rows_of_logits():
+        gc.collect()
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.ndim > 1]
+        # A transposed weight has 16 rows.
+        return sum(each.numel() // tiny.VOCAB for each in tensors if each.shape[-1] == tiny.VOCAB and len(each) != 16)
+
     model, (inputs, labels, _) = tiny.lm(), rollouts()
-    widths = []
+    before, saved = rows_of_logits(), []
+    # This makes what autograd saves visible to the collector.
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        loss = objective(Scorer()(model, inputs, labels))
+    assert loss.requires_grad
+    assert (labels != -100).sum() > 2 * 5 >= rows_of_logits() - before > 0
 
-    def note(tensor):
-        widths.append(tensor.shape[-1] if tensor.numel() and tensor.ndim > 1 else 0)
-        return tensor
 
-    scorer = Scorer()
-    scorer(model, inputs, labels)
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        outputs = scorer(model, inputs, labels)
-        widths.clear()
-        objective(outputs)
-    assert widths
-    assert tiny.VOCAB not in widths
+def test_a_loss_in_a_tuple_is_read_as_the_trainer_reads_it():
+    class Pair(Positional):
+        def forward(self, input_ids, attention_mask):
+            return torch.tensor(3.0), super().forward(input_ids, attention_mask)
+
+    inputs, labels, _ = rollouts()
+    assert Scorer()(Pair(), inputs, labels).loss == 3
 
 
 def test_mixed_precision_stays_close_and_gives_single_precision():

@@ -1,0 +1,56 @@
+"""What the fast paths need to know about a module, and can learn only from private attributes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def attention_implementation(config: Any) -> str | None:
+    """The attention kernel that a transformers model uses now, such as `sdpa` or `eager`."""
+    name: str | None = config._attn_implementation
+    return name
+
+
+def uses_attention_interface(model: Any) -> bool:
+    """Whether a transformers model's layers hand their mask to the shared attention functions."""
+    return bool(model._supports_attention_backend)
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks on this module's forward and backward passes."""
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this is the result of `torch.compile`, or its `compile` method was called."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def has_mixed_precision_forward(module: nn.Module) -> bool:
+    """Whether accelerate has wrapped the module's forward in autocast."""
+    return "_original_forward" in vars(module)
+
+
+def replaced_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """The function that was assigned to this module in place of its class's forward, or None."""
+    attributes = vars(module)
+    # On a GPU, transformers by default swaps some layers for hub kernels of the same function.
+    own = None if "_kernel_repo" in attributes else attributes.get("forward")
+    if own is not None and home_of(own).startswith("accelerate.utils"):
+        own = attributes.get("_original_forward")
+    return None if getattr(own, "__func__", None) is type(module).forward else own
+
+
+def home_of(function: Callable[..., Any]) -> str:
+    """The module that holds a function's code. `functools.wraps` disguises `__module__`, but not this."""
+    return str(getattr(function, "__globals__", {}).get("__name__", ""))
+
+
+def as_plain_tensors() -> AbstractContextManager[Any]:
+    """Within this, a tensor subclass's `__torch_function__` isn't called."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return context
