@@ -92,7 +92,8 @@ def require_room(model: Any, output_dir: Path) -> None:
 def looks_like_path(name: str) -> bool:
     """Whether a name that isn't on the disk was meant as a path, rather than as `owner/model` on the hub."""
     first = name.partition("/")[0]
-    return name.startswith((".", "/", "~", "checkpoint-")) or name.count("/") > 1 or os.path.isdir(first)
+    fits_the_hub = name.count("/") <= 1 and ":" not in name
+    return name.startswith((".", "/", "~", "checkpoint-")) or not fits_the_hub or os.path.isdir(first)
 
 
 def _has_weights(folder: Path) -> bool:

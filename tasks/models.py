@@ -8,8 +8,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast
 
+import transformers
 from torch import nn
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..core.checkpoints.weights import PROMPT_ENCODER_NAME, load_weights
@@ -18,6 +19,8 @@ from ..models import autoencoders  # noqa: F401  (registers them with `AutoConfi
 from .checkpoints import looks_like_path
 from .names import require_known, suggestion
 from .settings import TaskSettings, field_names
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 _HUB_KEYWORDS = ("revision", "subfolder", "cache_dir", "local_files_only", "token")
 _ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -50,7 +53,10 @@ def require_model(name: str, presets: Collection[str], settings: TaskSettings) -
 
 @contextmanager
 def loading(name: object) -> Iterator[None]:
-    """Report what transformers says about files that it can't load as an error of ours."""
+    """Surrounds every load of a model's files, and turns a failure into an error of ours."""
+    if has_file(name, ADAPTER_CONFIG) and _adapter_settings(Path(str(name))).get("megatron_config"):
+        # peft would import the module that the same file names in `megatron_core`.
+        raise CheckpointError(f"{name} holds an adapter for Megatron, which isn't supported. Remove `megatron_config`.")
     try:
         yield
     except TrainersmithError:
@@ -77,14 +83,28 @@ def has_file(source: object, name: str) -> bool:
     return isinstance(source, str | Path) and os.path.isfile(os.path.join(source, name))
 
 
-def adapter_base(folder: Path, otherwise: str | None) -> str:
-    """The model that the adapter in `folder` was trained on, unless that has moved."""
-    base = json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
-    if base and (os.path.isdir(base) or not looks_like_path(base)):
-        return str(base)
-    if otherwise is None:
+def adapter_base(folder: Path, required: bool) -> str | None:
+    """The folder or hub id of the model that the adapter in `folder` was trained on, unless it can't be found."""
+    base = _adapter_settings(folder).get("base_model_name_or_path")
+    if base and isinstance(base, str) and (os.path.isdir(base) or not looks_like_path(base)):
+        return base
+    if required:
         raise CheckpointError(f"{folder} holds an adapter for {base!r}, which can't be found. Set `model`.")
-    return otherwise
+    return None
+
+
+def _adapter_settings(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{folder / ADAPTER_CONFIG} is damaged ({error}). Restore it.") from error
+
+
+def saved_class(config: PreTrainedConfig) -> Any:
+    """The model class of transformers that `config` was saved from, or else `AutoModel`."""
+    name = (config.architectures or [""])[0]
+    cls = getattr(transformers, name) if name in dir(transformers) else None
+    return cls if isinstance(cls, type) and issubclass(cls, PreTrainedModel) else AutoModel
 
 
 def reset_weights(model: nn.Module) -> None:
@@ -139,6 +159,9 @@ def with_saved_adapter(model: Any, folder: Path) -> nn.Module:
             adapted.prompt_encoder.requires_grad_(True)
         else:
             config.inference_mode = False
+            if isinstance(config, peft.PromptTuningConfig):
+                # Starting from a text would load the tokenizer that the folder names, and the weights replace it.
+                config.prompt_tuning_init = peft.PromptTuningInit.RANDOM
             adapted = peft.get_peft_model(model, config)
             load_weights(adapted, folder)
     return cast(nn.Module, adapted)

@@ -43,23 +43,36 @@ def entries(spec: Any, setting: str) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 @dataclass
 class Builder:
-    """Builds what a config names. `folder` is searched for modules after the working folder."""
+    """Builds what the user named. Nothing else in the library imports a module by a name that it was given.
 
+    Args:
+        given: The user's own settings. Only a path that is among them is imported, so a string from a model, adapter
+            or checkpoint folder can't run code, whatever route it takes to get here.
+        folder: Searched for modules after the working folder.
+    """
+
+    given: Any
     folder: Path | None = None
 
     def imported(self, path: str) -> Any:
+        if not _IMPORT_PATH.fullmatch(path) or path not in _strings_in(self.given):
+            raise SettingError(f"{path!r} isn't imported, because it isn't a `module:name` in your own settings.")
         module_name, _, attributes = path.rpartition(":")
         folders = [Path.cwd(), *([self.folder] if self.folder else [])]
         if module_name.endswith(".py"):
             file = Path(module_name)
             folders, module_name = [folder / file.parent for folder in folders], file.stem
-        # They stay on the path: data loader workers import the module again.
+        elif module_name.startswith("trainersmith."):
+            # A preset names our own classes. The working folder may be a downloaded model, so it stays off the path.
+            folders = []
+        # The folders stay on the path, because data loader workers import the module again.
         sys.path[:0] = [str(folder) for folder in folders if str(folder) not in sys.path]
         importlib.invalidate_caches()
         try:
             found: Any = importlib.import_module(module_name)
         except ImportError as error:
-            raise SettingError(f"{path!r} can't be imported: {error}. Looked in {folders[0]} too.") from error
+            searched = f" Looked in {folders[0]} too." if folders else ""
+            raise SettingError(f"{path!r} can't be imported: {error}.{searched}") from error
         for name in attributes.split("."):
             if not hasattr(found, name):
                 public = [each for each in dir(found) if not each.startswith("_")]
@@ -127,6 +140,14 @@ class Builder:
             key: self.imported(value) if is_import_path(value) else converted(key, value, hints.get(key, Any))
             for key, value in settings.items()
         }
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple | set | frozenset):
+        for each in value.items() if isinstance(value, dict) else value:
+            yield from _strings_in(each)
 
 
 def _plain(name: str) -> str:

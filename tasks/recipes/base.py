@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 from torch import nn
-from transformers import AutoModel, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ... import trainers
 from ...core.checkpoints.weights import load_weights
@@ -37,7 +37,10 @@ class Recipe:
     _adapted: Any = None
 
     def __init__(self, config: Config, settings: TaskSettings) -> None:
-        self.config, self.settings, self.builder = config, settings, Builder(config.folder)
+        self.config, self.settings = config, settings
+        # The data sets are left out, because their rows aren't settings.
+        given = {key: value for key, value in (config.values | vars(settings)).items() if not key.endswith("_dataset")}
+        self.builder = Builder(given, config.folder)
 
     def classes(self) -> tuple[Any, Any]:
         """The trainer whose keywords the task takes, and the class of its arguments."""
@@ -80,7 +83,7 @@ class Recipe:
 
     def dataset(self, source: Any, may_be_endless: bool = False) -> Any:
         if is_import_path(source):
-            source = self.builder.imported(source)
+            source = Builder(source, self.config.folder).imported(source)
             source = source() if callable(source) else source
         return None if source is None else self.prepared(as_dataset(source, self.settings, may_be_endless))
 
@@ -98,15 +101,18 @@ class Recipe:
     def model(self, checkpoint: Source, for_training: bool) -> nn.Module:
         spec = self.settings.model
         users_own = not isinstance(spec, str | None) or (is_import_path(spec) and "trainersmith." not in str(spec))
-        if checkpoint is None and models.has_file(spec, "adapter_config.json"):
+        if checkpoint is None and models.has_file(spec, models.ADAPTER_CONFIG):
             checkpoint, spec = spec, None
-        adapter = Path(str(checkpoint)) if models.has_file(checkpoint, "adapter_config.json") else None
+        adapter = Path(str(checkpoint)) if models.has_file(checkpoint, models.ADAPTER_CONFIG) else None
+        base = None
         if adapter and not users_own and not self.settings.reset_model:
-            spec = models.adapter_base(adapter, None if self.config.model_is_default else spec)
+            base = models.adapter_base(adapter, required=self.config.model_is_default or spec is None)
 
         weights = None if adapter else checkpoint
-        if weights and not users_own and (isinstance(weights, str) or models.has_file(weights, "config.json")):
-            model: nn.Module = self.pretrained(weights, must_be_whole=not for_training)
+        if base is not None:
+            model: nn.Module = self.pretrained(base)
+        elif weights and not users_own and (isinstance(weights, str) or models.has_file(weights, "config.json")):
+            model = self.pretrained(weights, must_be_whole=not for_training)
         else:
             model = self._unadapted(spec)
             if weights:
@@ -117,8 +123,7 @@ class Recipe:
         name = os.path.abspath(name) if os.path.isdir(name) else name  # an adapter records it
         config = models.load_config(name, self.settings)
         new_head = self.configure(config) or bool({"num_labels", "id2label"} & self.settings.model_config.keys())
-        saved_as = (config.architectures or [""])[0]
-        cls: Any = self.auto_class or (getattr(transformers, saved_as) if saved_as in dir(transformers) else AutoModel)
+        cls = self.auto_class or models.saved_class(config)
         # Half-precision weights would round small updates away. `bf16: true` gives mixed precision.
         keywords = {"dtype": torch.float32, **self.settings.model_kwargs, **models.hub_keywords(self.settings)}
         with models.loading(name):

@@ -1,0 +1,96 @@
+"""A model, adapter or checkpoint folder is data: nothing that it holds or names is imported."""
+
+import json
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from trainersmith import TaskTrainer
+from trainersmith.errors import CheckpointError, SettingError
+from trainersmith.tasks.objects import Builder
+
+import tiny
+
+PATHS = ["x.mark:go", "x/mark.py:go"]
+
+
+@pytest.fixture(autouse=True)
+def nothing_runs(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("x").mkdir()
+    Path("x/mark.py").write_text("open('ran', 'w').close()\ndef go(): pass\n")
+    yield
+    for name in ("x", "x.mark", "mark"):
+        sys.modules.pop(name, None)
+    assert not Path("ran").exists()
+
+
+def edit(file, **changes):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | changes))
+
+
+@pytest.fixture
+def adapter(saved):
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(saved["lm"]), lora)
+    model.save_pretrained("x")
+    return model
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda settings: TaskTrainer(settings).predict("x", input_data="a"),
+        lambda settings: TaskTrainer(settings).evaluate(["a"], "x"),
+        lambda settings: TaskTrainer(settings, train_dataset=["a"]).finetune("x"),
+        lambda settings: TaskTrainer(settings, model="x").trainer,
+    ],
+    ids=["predict", "evaluate", "finetune", "model"],
+)
+def test_an_adapters_base_is_never_an_import_path(adapter, quick, path, load):
+    edit("x/adapter_config.json", base_model_name_or_path=path)
+    with pytest.raises(CheckpointError, match="Set `model`"):
+        load(quick | {"task": "text_generation"})
+
+
+def test_an_adapter_loads_on_the_users_model_whatever_else_its_folder_names(adapter, saved, quick):
+    mapping = {"parent_library": "x.mark", "base_model_class": "go"}
+    edit("x/adapter_config.json", base_model_name_or_path=PATHS[0], auto_mapping=mapping)
+    Path("x/task_config.yaml").write_text(f"model: {PATHS[0]}\ncallbacks: {PATHS[0]}\n")
+    task = TaskTrainer(quick, "text_generation", saved["lm"])
+    task.predict("x", input_data="a", max_new_tokens=1)
+    ids = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(task.trainer.model.eval()(ids).logits, adapter.eval()(ids).logits)
+
+
+def test_an_adapter_cannot_have_peft_import_a_module(adapter, quick):
+    edit("x/adapter_config.json", megatron_config={"a": 1}, megatron_core="megatron.mark")
+    with pytest.raises(CheckpointError, match="megatron_config"):
+        TaskTrainer(quick, "text_generation").predict("x", input_data="a")
+
+
+@pytest.mark.parametrize("architecture", ["pipeline", "AutoTokenizer", PATHS[0]])
+def test_a_config_can_name_only_a_model_class(quick, architecture):
+    tiny.lm().save_pretrained("x")
+    edit("x/config.json", architectures=[architecture], _name_or_path=PATHS[0])
+    assert type(TaskTrainer(quick, model="x").trainer.model) is type(tiny.lm().base_model)
+
+
+def test_a_presets_model_leaves_the_working_folder_off_the_import_path(quick):
+    before = list(sys.path)
+    _ = TaskTrainer(quick, "autoencoder", train_dataset=[[0.5, 1.0]]).trainer
+    assert sys.path == before
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_only_a_path_that_the_user_gave_is_imported(path):
+    builder = Builder({"loss": [{"math:sqrt": None}]})
+    assert builder.imported("math:sqrt")(9) == 3
+    for route in (lambda: builder.several(path, "callbacks"), lambda: builder.call(lambda f: f, {"f": path})):
+        with pytest.raises(SettingError, match="your own settings"):
+            route()
