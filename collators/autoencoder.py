@@ -15,7 +15,6 @@ from ..losses.autoencoding import MASK, TARGET
 from .autoencoder_columns import MASKS, UNNAMED, Columns, find_input, first_value, is_data, require_column, shape_of
 from .columns import as_tensor, collate_column, pad
 from .images import Pixels, as_floats, is_image_path, is_stored_image, read_pixels, to_pil, with_channels
-from .png import decode_plain_pngs
 
 InputType: TypeAlias = Literal["image", "features", "sequence"]
 Value = TypeVar("Value")
@@ -136,11 +135,7 @@ class AutoencoderCollator:
         return None if isinstance(processor, PreTrainedTokenizerBase | SequenceFeatureExtractor) else processor
 
     def _images(self, columns: Columns, column: str) -> Tensor:
-        size, values = self._size, columns.values[column]
-        if self._image_processor is None and all(type(value) is dict and value.get("bytes") for value in values):
-            plain = decode_plain_pngs([value["bytes"] for value in values])
-            if plain is not None and self.num_channels in (None, plain.shape[1]) and size in (None, plain.shape[2:]):
-                return torch.from_numpy(plain)
+        size = self._size
         images = _each(columns, column, lambda value: read_pixels(value, self.num_channels, size))
         if {len(image) for image in images} == {1, 3}:
             images = [with_channels(image, 3) if len(image) == 1 else image for image in images]

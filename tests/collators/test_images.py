@@ -9,7 +9,6 @@ from PIL import Image
 
 from trainersmith import AutoencoderCollator
 from trainersmith.collators.images import read_pixels
-from trainersmith.collators.png import decode_plain_pngs
 from trainersmith.errors import DataError
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 10, 3), dtype=np.uint8)
@@ -78,17 +77,6 @@ def test_resizing_matches_pil():
     batch = AutoencoderCollator(image_size=(4, 5))([Image.fromarray(RGB), Image.new("RGB", (7, 7))])
     expected = unit(np.asarray(Image.fromarray(RGB).resize((5, 4), Image.Resampling.BILINEAR)))
     torch.testing.assert_close(batch["pixel_values"][0], expected, atol=1.1 / 255, rtol=0)
-
-
-def test_the_png_shortcut_matches_pil_and_leaves_it_every_other_file():
-    rng = np.random.default_rng(0)
-    for channels in [(), (3,)] * 20:
-        # Smooth images make the encoder use each of PNG's filters.
-        pixels = rng.integers(0, rng.integers(2, 99), (3, *rng.integers(1, 40, 2), *channels)).cumsum(1).astype("u1")
-        decoded = decode_plain_pngs([encoded(Image.fromarray(image)) for image in pixels])
-        np.testing.assert_array_equal(decoded.transpose(0, 2, 3, 1).reshape(pixels.shape), pixels)
-    assert [kind for kind, (data, _) in FILES.items() if decode_plain_pngs([data]) is not None] == ["grey", "colour"]
-    assert decode_plain_pngs([FILES["grey"][0], encoded(Image.fromarray(GREY.T))]) is None
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_channels": 1}, {"image_size": 4}])
