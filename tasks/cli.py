@@ -28,7 +28,7 @@ commands:
 Any key of the config may be given as --key value, which wins over the file. The usual ones:
   --task NAME                     see `trainersmith tasks`
   --model_name NAME               a preset's name, a hub id or a folder
-  --train_dataset PATH            CSV, TSV, JSON, JSON Lines, text, Parquet, .npy or a folder of images
+  --train_dataset PATH            CSV, TSV, .xlsx, JSON, JSON Lines, text, Parquet, .npy or a folder of images
   --eval_dataset PATH             the same; --do_eval evaluates during training
   --output_dir PATH               for checkpoints, the final model and the plot of the losses
   --learning_rate 1e-4            and every other field of the trainer's arguments

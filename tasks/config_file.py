@@ -1,13 +1,15 @@
 """Reading YAML: safely, within limits, and with numbers and words meaning what they look like."""
 
 import re
+from collections.abc import Iterable
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..errors import DataError, SettingError
-from .files.text import find_encoding, open_text
+from .files.text import TextFile
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_DEPTH = 32
@@ -49,14 +51,15 @@ for _name, _pattern in _PLAIN_SCALARS.items():
 def read_config(path: Path) -> dict[str, Any]:
     """The settings in a YAML file."""
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise SettingError(f"{path} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes for a config.")
-        with open_text(path, find_encoding(path)) as stream:
-            text = stream.read(MAX_CONFIG_BYTES)
+        size = path.stat().st_size
+        # Two blocks are more than a config may hold, so the rest need not be read.
+        text = "".join(islice(TextFile(path), 2)) if size <= MAX_CONFIG_BYTES else ""
     except OSError as error:
         raise SettingError(f"The config {str(path)!r} can't be read: {error.strerror or error}.") from None
     except DataError:
         raise SettingError(f"The config {str(path)!r} isn't text. Save it as UTF-8.") from None
+    if max(size, len(text)) > MAX_CONFIG_BYTES:
+        raise SettingError(f"{path} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes for a config.")
     settings = parse_yaml(text, str(path))
     if not isinstance(settings, dict | None):
         raise SettingError(f"{path} must hold `key: value` lines, but holds {settings!r:.60}.")
@@ -65,20 +68,18 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def parse_yaml(text: str, source: str) -> Any:
     try:
-        _check_limits(text, source)
+        _check_limits(yaml.compose(text, _Loader), source)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         where = f"{source}, line {error.problem_mark.line + 1}" if error.problem_mark else source
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise SettingError(f"{where}: invalid YAML ({error.problem}).{hint}") from None
+    except RecursionError:
+        raise _too_deep(source) from None
     except SettingError:
         raise
-    except (
-        yaml.YAMLError,
-        ValueError,
-        LookupError,
-        AttributeError,
-    ) as error:  # the last three, from `!!int x` and the like
+    # PyYAML raises the last three for a value that doesn't fit its tag, such as `!!int x`.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise SettingError(f"{source}: invalid YAML ({error}).") from None
 
 
@@ -86,29 +87,24 @@ def dump_yaml(settings: dict[str, Any]) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _check_limits(text: str, source: str) -> None:
-    """Measure the document from its events, before anything is built."""
-    anchors: dict[str | None, tuple[int, int]] = {}  # the values and levels that an alias stands for
-    open_nodes: list[tuple[str | None, int]] = []
-    deepest = [0]
-    values = 0
-    for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, values))
-            deepest.append(len(open_nodes))
-            anchors[event.anchor] = (MAX_CONFIG_VALUES, 0)  # inside itself, it would never end
-            values += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), reached = open_nodes.pop(), deepest.pop()
-            anchors[anchor] = (values - before, reached - len(open_nodes))
-            deepest[-1] = max(deepest[-1], reached)
-        elif isinstance(event, yaml.AliasEvent):
-            size, levels = anchors.get(event.anchor, (1, 0))
-            values += size
-            deepest[-1] = max(deepest[-1], len(open_nodes) + levels)
-        elif isinstance(event, yaml.ScalarEvent):
-            values += 1
-        if deepest[-1] > MAX_CONFIG_DEPTH:
-            raise SettingError(f"{source} is nested deeper than the limit of {MAX_CONFIG_DEPTH} levels.")
-        if values > MAX_CONFIG_VALUES:
+def _check_limits(root: yaml.Node | None, source: str) -> None:
+    """Walk the document a level at a time before anything is built, because aliases can make a small file huge."""
+    level, room = [root], MAX_CONFIG_VALUES - 1
+    for _ in range(MAX_CONFIG_DEPTH + 1):
+        level = list(islice(chain.from_iterable(map(_children, level)), room + 1))
+        if (room := room - len(level)) < 0:
             raise SettingError(f"{source} is over the limit of {MAX_CONFIG_VALUES:,} values, with aliases expanded.")
+    if level:
+        raise _too_deep(source)
+
+
+def _children(node: yaml.Node | None) -> Iterable[Any]:
+    if isinstance(node, yaml.MappingNode):
+        return chain.from_iterable(node.value)
+    return node.value if isinstance(node, yaml.SequenceNode) else ()
+
+
+def _too_deep(source: str) -> SettingError:
+    return SettingError(
+        f"{source} is nested deeper than the limit of {MAX_CONFIG_DEPTH} levels, with aliases expanded."
+    )

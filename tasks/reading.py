@@ -26,14 +26,14 @@ def read_dataset(
     column_types: Mapping[str, str] | None = None,
     field: str | None = None,
 ) -> Dataset:
-    """Read CSV, TSV, JSON, JSON Lines, text, Parquet, `.npy` or a folder of images.
+    """Read CSV, TSV, `.xlsx`, JSON, JSON Lines, text, Parquet, `.npy` or a folder of images.
 
     The keywords are only needed where a file is ambiguous, and the error then names the one to set. Rows that are
     left out are counted in a warning. The data set is mapped from a temporary file, and nothing is downloaded.
 
     Args:
         path: A file, a folder of images, or a folder that `Dataset.save_to_disk` wrote. It is never a pattern.
-        format: `csv`, `tsv`, `json`, `jsonl`, `txt`, `parquet` or `npy`, where the file's name doesn't say.
+        format: `csv`, `tsv`, `xlsx`, `json`, `jsonl`, `txt`, `parquet` or `npy`, where the file's name doesn't say.
         encoding: For text that isn't UTF-8, UTF-16, cp1252 or Latin-1.
         delimiter: The character between a table's cells.
         quote_char: The character around a table's cells, or `""` if quotes are ordinary text.
@@ -41,7 +41,7 @@ def read_dataset(
         column_names: Names for a table without a header. With `header_line`, they replace the header.
         decimal: A table's decimal mark, `"."` or `","`. The other one may then separate thousands.
         column_types: `text`, `int` or `float` by column, for tables and JSON.
-        field: The key under which a JSON file holds its rows.
+        field: The key under which a JSON file holds its rows, or the sheet of a workbook.
 
     Raises:
         DataError: The file is missing, broken, ambiguous, empty or past a limit.

@@ -12,10 +12,12 @@ from .images import IMAGE_SUFFIXES, METADATA_NAMES, read_images, read_listed_ima
 from .options import ReadOptions
 from .records import read_records
 from .tables import read_table
-from .text import find_encoding, read_text
+from .text import TextFile, read_text
+from .workbooks import read_workbook
 
 _TEXT_READERS = {"csv": read_table, "tsv": read_table, "json": read_records, "jsonl": read_records, "txt": read_text}
-_READERS = {**_TEXT_READERS, "parquet": read_parquet, "npy": read_npy}
+_BINARY_READERS = {"xlsx": read_workbook, "parquet": read_parquet, "npy": read_npy}
+_FORMATS = (*_TEXT_READERS, *_BINARY_READERS)
 _ALIASES = {"ndjson": "jsonl", "text": "txt", "tab": "tsv", "pq": "parquet"}
 
 
@@ -23,7 +25,7 @@ def format_of(path: Path) -> str | None:
     """The format that the file's name states, if it is one of ours."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     name = _ALIASES.get(suffix[1:], suffix[1:])
-    return "image" if suffix in IMAGE_SUFFIXES else name if name in _READERS else None
+    return "image" if suffix in IMAGE_SUFFIXES else name if name in _FORMATS else None
 
 
 def read_batches(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
@@ -47,7 +49,10 @@ def _reader(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
         return read_listed_images(listing, pa.Table.from_batches(read_batches(listing, options)))
     if path.is_dir() or name == "image":
         return read_images(path)
-    if name not in _READERS:
-        raise DataError(f"{path} isn't in a known format. Save it as one of {', '.join(_READERS)}, or set `format`.")
-    encoding = options.encoding or (find_encoding(path) if name in _TEXT_READERS else None)
-    return _READERS[name](path, dataclasses.replace(options, format=name, encoding=encoding))
+    if name in _BINARY_READERS:
+        return _BINARY_READERS[name](path, options)
+    if name not in _TEXT_READERS:
+        raise DataError(f"{path} isn't in a known format. Save it as one of {', '.join(_FORMATS)}, or set `format`.")
+    # `json.dump` writes a whole array on one line.
+    text = TextFile(path, options.encoding, limits_lines=name != "json")
+    return _TEXT_READERS[name](text, path, dataclasses.replace(options, format=name))

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,30 +12,16 @@ from PIL import Image
 
 from ...errors import DataError
 from .options import MAX_IMAGE_PIXELS
+from .threads import in_threads
 
 logger = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = frozenset(
-    {
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".jfif",
-        ".jp2",
-        ".jpeg",
-        ".jpg",
-        ".pbm",
-        ".pgm",
-        ".png",
-        ".ppm",
-        ".tif",
-        ".tiff",
-        ".webp",
-    }
+    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+    | {".pbm", ".pgm", ".ppm"}
 )
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-_ROWS = 1024
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
@@ -116,12 +101,7 @@ def _raise(error: OSError) -> None:
 
 
 def _check(images: Iterable[tuple[str, Path | io.BytesIO]]) -> None:
-    named = list(images)
-    faults: list[str] = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        for start in range(0, len(named), _ROWS):
-            faults += filter(None, pool.map(lambda pair: _fault(*pair), named[start : start + _ROWS]))
-    if faults:
+    if faults := list(filter(None, in_threads(lambda pair: _fault(*pair), images))):
         raise DataError(f"{len(faults)} of the images can't be read. Replace or remove:\n" + "\n".join(faults[:10]))
 
 

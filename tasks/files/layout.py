@@ -1,20 +1,22 @@
 """Where a table's header is, and what separates its cells."""
 
 import csv
+import io
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ...errors import DataError
 from .columns import KNOWN_COLUMNS, column_name
 from .options import ReadOptions
-from .text import in_batches, lines
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
+_SAMPLE_BLOCKS = 8
 _TITLE_ROWS = 20
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d(e[-+]?\d+)?\s*", re.IGNORECASE)
 
@@ -42,11 +44,13 @@ class _Row:
         return without_empty_end(self.cells)
 
 
-def dialect(delimiter: str, options: ReadOptions) -> dict[str, Any]:
+def dialect(delimiter: str, quote: str) -> dict[str, Any]:
     """The keywords of `csv.reader`."""
-    if options.quote_char:
-        return {"delimiter": delimiter, "quotechar": options.quote_char}
-    return {"delimiter": delimiter, "quoting": csv.QUOTE_NONE}
+    return {
+        "delimiter": delimiter,
+        "quotechar": quote or None,
+        "quoting": csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
+    }
 
 
 def without_empty_end(cells: list[str]) -> list[str]:
@@ -56,10 +60,10 @@ def without_empty_end(cells: list[str]) -> list[str]:
     return cells[:end]
 
 
-def find_layout(path: Path, options: ReadOptions) -> Layout:
+def find_layout(blocks: Iterable[str], path: Path, options: ReadOptions) -> Layout:
     """Try each delimiter on the top of the file, and keep the one that makes it a table."""
-    top = islice(lines(path, options.encoding), (options.header_line or 1) + 10 * _SAMPLE_ROWS)
-    sample = next(in_batches((len(line) // 16, line) for line in top), [])
+    lines = chain.from_iterable(map(io.StringIO, islice(blocks, _SAMPLE_BLOCKS)))
+    sample = list(islice(lines, (options.header_line or 1) + 10 * _SAMPLE_ROWS))
     usual = "\t" if options.format == "tsv" else ","
     delimiters = options.delimiter or usual + _DELIMITERS.replace(usual, "")
     layouts = [layout for delimiter in delimiters if (layout := _layout_with(delimiter, sample, options))]
@@ -114,7 +118,7 @@ def _layout_with(delimiter: str, sample: list[str], options: ReadOptions) -> Lay
 
 def _rows(delimiter: str, sample: list[str], options: ReadOptions) -> list[_Row]:
     skipped = (options.header_line or 1) - 1
-    reader = csv.reader(sample[skipped:], **dialect(delimiter, options), skipinitialspace=True)
+    reader = csv.reader(sample[skipped:], **dialect(delimiter, options.quote_char), skipinitialspace=True)
     rows: list[_Row] = []
     line, after_blank = skipped + 1, False
     for cells in reader:

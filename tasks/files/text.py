@@ -1,12 +1,14 @@
-"""Text files: opening one in its encoding, and reading it a line at a time."""
+"""Text files, decoded and read a block of lines at a time."""
 
 import codecs
 import io
+import json
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO, TypeVar
 
 import charset_normalizer
 import pyarrow as pa
@@ -16,52 +18,50 @@ from .options import MAX_ROW_CHARACTERS, ReadOptions
 
 logger = logging.getLogger(__name__)
 
-Row = TypeVar("Row")
-
-BATCH_SIZE = 2**20
-"""Characters or bytes held at once. Memory doesn't grow with the file."""
-
-# Among all code pages, a short Western text often passes for another language's.
-_NARROW, _WIDE = ["cp1252", "latin_1"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+BATCH_SIZE = 2**21
+"""The number of characters or bytes that a reader takes at a time."""
 
 
-def find_encoding(path: Path) -> str:
-    """The encoding of the file, judged by the first block that plain ASCII doesn't explain."""
+@dataclass
+class TextFile:
+    """A file's text as blocks of whole lines. It may be gzipped, and can be iterated more than once."""
+
+    path: Path
+    encoding: str | None = None
+    limits_lines: bool = True
+
+    def __iter__(self) -> Iterator[str]:
+        self.encoding = self.encoding or _encoding_of(self.path)
+        limit, done = MAX_ROW_CHARACTERS if self.limits_lines else -1, 0
+        size = BATCH_SIZE // 128 + 1  # the block with a table's header is parsed slowly, so the first one is short
+        with io.TextIOWrapper(pa.input_stream(self.path), encoding=self.encoding) as stream:
+            try:
+                while start := stream.read(size):
+                    if len(end := stream.readline(limit)) == limit:
+                        before = chain(islice(self, done), [start])
+                        raise row_too_long(self.path, 1 + sum(block.count("\n") for block in before))
+                    done, size = done + 1, BATCH_SIZE
+                    # Files that were joined have a byte-order mark at the start of any line.
+                    yield (start + end).replace("\n\ufeff", "\n").lstrip("\ufeff")
+            except UnicodeError as error:
+                raise DataError(f"{self.path} isn't {self.encoding} throughout ({error}). Set `encoding`.") from None
+
+
+def _encoding_of(path: Path) -> str:
     with pa.input_stream(path) as stream:
-        while (block := stream.read(BATCH_SIZE)).isascii() and b"\0" not in block:
-            if not block:
-                return "utf_8"
-        block += (more := stream.read(4096))
-    is_wide = block.startswith((codecs.BOM_LE, codecs.BOM_BE)) or block.count(0) > len(block) / 5
-    # Valid UTF-8 isn't put to the detector, which takes some of it for cp1252.
+        encoding = json.detect_encoding(sample := stream.read(BATCH_SIZE))
+        while sample and sample.isascii():
+            sample = stream.read(BATCH_SIZE)
+        sample += (more := stream.read(4096))
+    # Valid Unicode is never put to the detector, which takes some short UTF-8 texts for cp1252.
     with suppress(UnicodeError):
-        codecs.getincrementaldecoder("utf_8")().decode(block, final=len(more) < 4096)
-        if not is_wide:
-            return "utf_8"
-    match = charset_normalizer.from_bytes(block, cp_isolation=_WIDE if is_wide else _NARROW, threshold=0.5).best()
-    if match is None:
+        codecs.getincrementaldecoder(encoding)().decode(sample, final=len(more) < 4096)
+        return encoding
+    match = charset_normalizer.from_bytes(sample, cp_isolation=["cp1252", "latin_1"], threshold=0.5).best()
+    if match is None or encoding != "utf-8":
         raise DataError(f"{path} isn't UTF-8, UTF-16 or Western European text. Set `encoding`, such as 'cp1251'.")
-    if not match.encoding.startswith("utf"):
-        logger.warning("%s isn't UTF-8, and is read as %s. If that is wrong, set `encoding`.", path, match.encoding)
+    logger.warning("%s isn't UTF-8, and is read as %s. If that is wrong, set `encoding`.", path, match.encoding)
     return match.encoding
-
-
-@contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    with io.TextIOWrapper(pa.input_stream(path), encoding=encoding) as stream:
-        try:
-            yield stream
-        except UnicodeError as error:
-            raise DataError(f"{path} isn't {encoding} throughout ({error}). Set `encoding`, or mend it.") from None
-
-
-def lines(path: Path, encoding: str | None) -> Iterator[str]:
-    """Each line with its `\\n`. Files that were joined have a byte-order mark at the start of any line."""
-    with open_text(path, encoding) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_ROW_CHARACTERS:
-                raise row_too_long(path, number)
-            yield line.lstrip("\ufeff")
 
 
 def row_too_long(path: Path, line: int) -> DataError:
@@ -71,25 +71,13 @@ def row_too_long(path: Path, line: int) -> DataError:
     )
 
 
-def in_batches(sized_rows: Iterable[tuple[int, Row]]) -> Iterator[list[Row]]:
-    """Group `(size, row)` pairs into lists of about `BATCH_SIZE`."""
-    batch, total = [], 0
-    for size, row in sized_rows:
-        batch.append(row)
-        total += size + 64  # an empty row takes memory too
-        if total >= BATCH_SIZE:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
-
-
-def read_text(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
+def read_text(blocks: Iterable[str], path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
     """A row for each line that isn't blank, in the column `text`."""
     blank = 0
-    for batch in in_batches((len(line), line) for line in lines(path, options.encoding)):
-        texts = [line.removesuffix("\n") for line in batch if line.strip()]
-        blank += len(batch) - len(texts)
+    for block in blocks:
+        lines = block.removesuffix("\n").split("\n")
+        texts = [line for line in lines if line.strip()]
+        blank += len(lines) - len(texts)
         yield pa.record_batch({"text": pa.array(texts, pa.string())})
     if blank:
         logger.warning("%s: left out %d blank lines.", path, blank)

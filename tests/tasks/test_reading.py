@@ -60,10 +60,22 @@ def test_text_loses_its_mark_and_counts_its_blank_lines(caplog):
 
 
 def test_json_rows_may_span_blocks_and_widen_their_columns(monkeypatch):
-    for module in (text, records):
-        monkeypatch.setattr(module, "BATCH_SIZE", 7)
+    monkeypatch.setattr(text, "BATCH_SIZE", 7)
+    monkeypatch.setattr(records, "BATCH_ROWS", 1)
     rows = [{"n": 1, "v": []}, {"n": 2.5, "v": [1], "late": "x" * 90}, {"n": -1e-7, "v": [0.5], "late": None}]
-    assert read("a.json", json.dumps(rows)) == [{"late": None, **row} for row in rows]
+    for content in (json.dumps(rows), json.dumps(rows, indent=1), "\n".join(map(json.dumps, rows))):
+        assert read("a.json", content) == [{"late": None, **row} for row in rows]
+
+
+@pytest.mark.parametrize("batch_rows", [1, 2])
+def test_chats_may_have_keys_that_are_null_or_come_late(monkeypatch, batch_rows):
+    monkeypatch.setattr(records, "BATCH_ROWS", batch_rows)
+    turns = [{"content": "a", "tool": None}, {"content": "b", "tool": None}]
+    content = json.dumps({"messages": turns}) + "\n" + json.dumps({"messages": [{"name": "x", "content": "c"}]})
+    assert read("a.jsonl", content) == [
+        {"messages": [{**turn, "name": None} for turn in turns]},
+        {"messages": [{"content": "c", "tool": None, "name": "x"}]},
+    ]
 
 
 def test_one_chat_is_one_row():
@@ -92,6 +104,7 @@ def test_faulty_json_is_explained(content, message):
 def test_the_settings_that_json_errors_name_settle_them():
     assert read("a.json", '{"train": [{"a": 1}], "test": [{"a": 2}]}', field="test") == [{"a": 2}]
     assert read("a.jsonl", '{"a": 1}\n{"a": "2"}', column_types={"a": "int"}) == [{"a": 1}, {"a": 2}]
+    assert read("a.jsonl", '{"a": 1}\n{"a": "NA"}', column_types={"a": "float"}) == [{"a": 1.0}, {"a": None}]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +113,8 @@ def test_the_settings_that_json_errors_name_settle_them():
     ids=["text", "table", "json"],
 )
 def test_a_row_past_the_limit_is_refused(monkeypatch, name, content):
-    for module in (text, tables, records):
+    monkeypatch.setattr(text, "BATCH_SIZE", 16)
+    for module in (text, tables):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 200)
     with pytest.raises(DataError, match="longer than the limit of 200"):
         read(name, content)
@@ -154,18 +168,23 @@ def test_broken_and_huge_images_are_named(monkeypatch):
         read_dataset("data")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_flat_at_ten_times_the_size():
+    """Counts what Python and Arrow allocate. The resident size would count the pages of mapped files too."""
     script = """
-import re
+import tracemalloc
 from pathlib import Path
+import pyarrow as pa
+from trainersmith.tasks.files import text
 from trainersmith.tasks.files.formats import ReadOptions, read_batches
+text.BATCH_SIZE = 2**18
+pa.array([1])  # imports pandas, which would otherwise count
+tracemalloc.start()
 for rows in (4_000, 40_000):
     for name, line in {"a.csv": "1,%s\\n", "a.jsonl": '{"text": "%s"}\\n', "a.txt": "%s\\n"}.items():
         with open(name, "w") as file:
             file.writelines(["id,text\\n"] * (name == "a.csv") + [line % ("word " * 300)] * rows)
         assert sum(map(len, read_batches(Path(name), ReadOptions()))) == rows
-    print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+    print((tracemalloc.get_traced_memory()[1] + pa.default_memory_pool().max_memory()) // 1000)
 """
     small, large = map(int, subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert large - small < 20_000  # kB, where the file grew by 54,000

@@ -1,12 +1,14 @@
 import csv
+import datetime
 import io
 import random
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from trainersmith.errors import DataError, SettingError
-from trainersmith.tasks.files import text
+from trainersmith.tasks.files import layout, text
 from trainersmith.tasks.files.formats import read_batches
 from trainersmith.tasks.files.options import ReadOptions
 
@@ -41,8 +43,15 @@ ORDINARY = {
 }
 
 
+@pytest.fixture(params=[4, 40, text.BATCH_SIZE])
+def any_block_size(request, monkeypatch):
+    """The header's block goes through the `csv` module, and a later one through Arrow unless it needs mending."""
+    monkeypatch.setattr(text, "BATCH_SIZE", request.param)
+    monkeypatch.setattr(layout, "_SAMPLE_BLOCKS", 1000)
+
+
 @pytest.mark.parametrize("form", ORDINARY)
-def test_an_ordinary_file_gives_the_clean_rows(form):
+def test_an_ordinary_file_gives_the_clean_rows(form, any_block_size):
     assert read(ORDINARY[form]) == ROWS
 
 
@@ -60,9 +69,9 @@ def test_identifiers_and_texts_of_digits_are_not_numbers():
 
 def test_a_late_cell_decides_the_type_of_its_whole_column(monkeypatch, caplog):
     monkeypatch.setattr(text, "BATCH_SIZE", 256)
-    rows = read("a,b\n" + "1,1\n" * 300 + "1.5,n/a\n")
+    rows = read("a,b\n" + "1,1\n" * 300 + "1.5,few\n")
     assert rows[0] == {"a": 1.0, "b": "1"} and isinstance(rows[0]["a"], float)
-    assert "line 302: 'n/a' in column 'b'" in caplog.text
+    assert "line 302: 'few' in column 'b'" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -123,7 +132,7 @@ def test_a_wrong_option_is_named(options):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_any_table_survives_any_way_of_saving_it(seed):
+def test_any_table_survives_any_way_of_saving_it(seed, any_block_size):
     rng = random.Random(seed)
     words = [
         "café",
@@ -144,7 +153,7 @@ def test_any_table_survives_any_way_of_saving_it(seed):
         "count": lambda: rng.randint(-999, 999),
         "score": lambda: rng.randint(-400, 400) / 4 + 0.03125,
     }
-    for _ in range(60):
+    for _ in range(20):
         names = rng.sample(list(makers), rng.randint(2, 4))
         rows = [{name: makers[name]() for name in names} for _ in range(rng.randint(2, 12))]
         delimiter, margin = rng.choice(",;\t|"), [""] * rng.randint(0, 2)
@@ -177,3 +186,62 @@ def test_a_damaged_file_gives_rows_or_a_data_error(name):
             assert name in str(error)
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [('"Hi" he said,3', "opens with a quote"), ('x,"never closed', "opens with a quote"), ("x,3,4", "has 3 cells")],
+)
+def test_a_faulty_row_is_named_by_its_line(row, message, any_block_size):
+    with pytest.raises(DataError, match=f"line 6: .*{message}"):
+        read(f'text,n\n"two\nlines",1\n\nplain,2\n{row}\nlast,4\n')
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [("NA", None), ("NaN", None), (" n/a ", None), ("1,234.5", 1234.5), ("−3", -3), ("1e−2", 0.01), ("+4", 4)],
+)
+@pytest.mark.parametrize("options", [{}, {"column_types": {"x": "float"}}])
+def test_one_unusual_number_leaves_its_column_numeric(cell, value, options, any_block_size):
+    assert read(f'id,x\n1,2.5\n2,"{cell}"\n', **options) == [{"id": 1, "x": 2.5}, {"id": 2, "x": value}]
+
+
+@pytest.mark.parametrize("cells", [["NA", "null"], ["101 202", "303 404"], ["NA", "DE"], ["1.2.3", "4.5.6"]])
+def test_what_only_resembles_numbers_stays_text(cells):
+    assert [row["x"] for row in read("id\tx\n" + "".join(f"1\t{cell}\n" for cell in cells), "a.tsv")] == cells
+
+
+@pytest.mark.parametrize(
+    ("row", "values", "warning"),
+    [
+        ("2,5\t1.500", [2.5, 1500], "'1.500' in column 'b' is read with the decimal mark ','"),
+        ("2.5\t1.500", [2.5, 1.5], None),
+        ("2\t1.500", [2, 1.5], "'1.500' in column 'b' is read with the decimal mark '.'"),
+        ("2\t1,500", [2, "1,500"], "'1,500' in column 'b' may have a decimal mark or a thousands separator"),
+    ],
+)
+def test_the_other_columns_settle_a_decimal_mark_and_a_doubt_is_reported(row, values, warning, caplog):
+    assert read(f"a\tb\n{row}\n", "a.tsv") == [dict(zip("ab", values, strict=True))]
+    assert f"line 2: {warning}" in caplog.text if warning else not caplog.text
+
+
+def test_a_workbook_is_read_like_a_table():
+    book = openpyxl.Workbook()
+    day = datetime.date(2024, 1, 2)
+    for row in [["Export"], [], ["ID", "Text", "zip", "x", "day"], [1, 'a, "b"', "007", 1.234, day], [2, 12, "100"]]:
+        book.active.append(row)
+    book.create_sheet("Empty")
+    rows = [
+        {"id": 1, "text": 'a, "b"', "zip": "007", "x": 1.234, "day": "2024-01-02"},
+        {"id": 2, "text": "12", "zip": "100", "x": None, "day": ""},
+    ]
+    book.save(file := io.BytesIO())
+    assert read(file.getvalue(), "a.xlsx") == read(file.getvalue(), "a.xlsx", decimal=",") == rows
+    with pytest.raises(DataError, match="isn't a whole Excel workbook"):
+        read(file.getvalue()[:-50], "a.xlsx")
+
+    book.create_sheet("Notes").append(["text"])
+    book.save(file := io.BytesIO())
+    with pytest.raises(DataError, match=r"\['Sheet', 'Notes'\]. Choose one with `field`"):
+        read(file.getvalue(), "a.xlsx")
+    assert read(file.getvalue(), "a.xlsx", field="Sheet") == rows
