@@ -9,6 +9,7 @@ from trainersmith import CausalLMArguments, TaskTrainer, losses, register_task
 from trainersmith.errors import SettingError
 from trainersmith.tasks import registry
 from trainersmith.tasks.config_file import dump_yaml, read_config
+from trainersmith.tasks.values import converted
 
 import tiny
 
@@ -62,6 +63,25 @@ def test_keywords_win_over_args_and_args_over_the_preset(saved):
     assert (args.learning_rate, args.max_steps, args.seed) == (3e-4, 7, 2)
     assert (args.save_strategy, args.logging_first_step) == ("no", False)
     assert (task.task, task.model_name) == ("text2text", saved["t5"])
+
+
+@pytest.mark.parametrize(
+    ("value", "annotation", "expected"),
+    [
+        ("16", list[int] | None, [16]),
+        (["8", 4], list[int], [8, 4]),
+        ("1e3", int, 1000),
+        ("10", float, 10),
+        ("no", bool, False),
+        ("no", str | bool, "no"),
+        ("true", str | bool, True),
+        (1, str | bool, "1"),
+        ("null", str | None, None),
+        ("{a: 1}", dict | str, {"a": 1}),
+    ],
+)
+def test_a_value_takes_the_type_of_its_setting(value, annotation, expected):
+    assert repr(converted("key", value, annotation)) == repr(expected)
 
 
 def test_model_wins_over_model_name():
