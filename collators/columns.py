@@ -12,11 +12,24 @@ from ..errors import DataError
 Side = Literal["left", "right"]
 
 
+class RowError(DataError):
+    """A fault in one row of a batch. A trainer uses `row` to name the row of the data set instead."""
+
+    def __init__(self, problem: str, row: int | None = None) -> None:
+        super().__init__(problem if row is None else f"Row {row} of this batch {problem}")
+        self.problem, self.row = problem, row
+
+
 def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """Each column's values, with None where a row lacks one. A column with no value at all is left out."""
     names = dict.fromkeys(name for row in rows for name in row)
     columns = {name: [row.get(name) for row in rows] for name in names}
     return {name: values for name, values in columns.items() if any(value is not None for value in values)}
+
+
+def is_empty_column(values: Any) -> bool:
+    """Whether a collator has filled a batch's column with None, as some do for labels that they don't have."""
+    return values is None or (isinstance(values, list | tuple) and all(value is None for value in values))
 
 
 def as_tensor(value: Any, dtype: torch.dtype | None = None) -> Tensor | None:

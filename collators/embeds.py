@@ -12,19 +12,11 @@ from torch import Tensor
 
 from ..errors import DataError, SettingError
 from ..losses.term import IGNORE_INDEX
-from .columns import collate_column, columns_of, pad
-from .text import encode_completion
+from .columns import RowError, collate_column, columns_of, pad
+from .text import encode_completion, render_chat, token_ids
 
 MARKER = "<embeds>"
 _PROMPT_COLUMNS = ("prompt", "prompt_embeds", "completion")
-
-
-class RowError(DataError):
-    """A fault in one row of a batch. A trainer uses `row` to name the row of the data set instead."""
-
-    def __init__(self, problem: str, row: int | None = None) -> None:
-        super().__init__(problem if row is None else f"Row {row} of this batch {problem}")
-        self.problem, self.row = problem, row
 
 
 @dataclass
@@ -114,7 +106,7 @@ class EmbedsCollator:
         else:
             raise RowError(f"has the prompt {prompt!r:.60}, which must be text or a list of chat messages.", index)
 
-        *before, after = (self._tokens(part) for part in text.split(MARKER))
+        *before, after = (token_ids(self.tokenizer, part, add_special_tokens=False) for part in text.split(MARKER))
         if len(before) > 1:
             raise RowError(
                 f"has {MARKER} {len(before)} times in its prompt. Keep one: the vectors stay together.", index
@@ -155,18 +147,13 @@ class EmbedsCollator:
                 index,
             )
         # Generation stops at the end-of-turn token, so the line break after it is never the model's to write.
-        return self._tokens(whole[len(opening) :].rstrip("\n"))
+        return token_ids(self.tokenizer, whole[len(opening) :].rstrip("\n"), add_special_tokens=False)
 
     def _render(self, messages: Any, index: int, add_generation_prompt: bool = False) -> str:
-        if not self.tokenizer.chat_template:
-            raise RowError("is a chat, but the tokenizer has no chat_template. Set one, or give text.", index)
-        text: str = self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=add_generation_prompt
-        )
-        return text
-
-    def _tokens(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) if text else []
+        try:
+            return render_chat(self.tokenizer, messages, add_generation_prompt=add_generation_prompt)
+        except DataError as error:
+            raise RowError(f"is a chat. {error}", index) from None
 
 
 def _is_chat(value: object) -> TypeGuard[list[Mapping[str, Any]]]:

@@ -14,33 +14,33 @@ class Tokens(NamedTuple):
 
 
 def encode_text(tokenizer: Any, text: str) -> Tokens:
-    ids = _with_one_eos(tokenizer, _encode(tokenizer, text))
+    ids = _with_one_eos(tokenizer, token_ids(tokenizer, text))
     return Tokens(ids, [True] * len(ids))
 
 
 def encode_prompt(tokenizer: Any, prompt: str | Chat, **template_options: Any) -> list[int]:
     """The tokens that generation continues."""
     if not isinstance(prompt, str):
-        text = _render(tokenizer, prompt, add_generation_prompt=True, **template_options)
-        return _encode(tokenizer, text, add_special_tokens=False)
-    ids = _encode(tokenizer, prompt)
+        text = render_chat(tokenizer, prompt, add_generation_prompt=True, **template_options)
+        return token_ids(tokenizer, text, add_special_tokens=False)
+    ids = token_ids(tokenizer, prompt)
     added_eos = ids[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(tokenizer.eos_token)
     return ids[:-1] if added_eos else ids
 
 
 def encode_completion(tokenizer: Any, prompt: str, completion: str) -> Tokens:
     start = encode_prompt(tokenizer, prompt)
-    ids = _encode(tokenizer, prompt + completion)
+    ids = token_ids(tokenizer, prompt + completion)
     if ids[: len(start)] != start:
         # A token spans the boundary. Generation will see the prompt's own tokens, so training must too.
-        ids = start + _encode(tokenizer, completion, add_special_tokens=False)
+        ids = start + token_ids(tokenizer, completion, add_special_tokens=False)
     rest = _with_one_eos(tokenizer, ids[len(start) :])
     return Tokens(start + rest, [False] * len(start) + [True] * len(rest))
 
 
 def encode_chat(tokenizer: Any, messages: Chat, first: int = 0, **template_options: Any) -> Tokens:
     """The assistant's turns from message `first` on are supervised, each with the token that ends it."""
-    text = _render(tokenizer, messages, **template_options)
+    text = render_chat(tokenizer, messages, **template_options)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     if "offset_mapping" not in encoded:
         raise DataError("Chats need a tokenizer that reports offsets. Load the fast one, or give token ids and labels.")
@@ -57,8 +57,8 @@ def encode_chat(tokenizer: Any, messages: Chat, first: int = 0, **template_optio
 def _span_of_turn(
     tokenizer: Any, messages: Chat, turn: int, text: str, earliest: int, options: Mapping[str, Any]
 ) -> tuple[int, int]:
-    before = _render(tokenizer, messages[:turn], add_generation_prompt=True, **options) if turn else None
-    through = _render(tokenizer, messages[: turn + 1], **options)
+    before = render_chat(tokenizer, messages[:turn], add_generation_prompt=True, **options) if turn else None
+    through = render_chat(tokenizer, messages[: turn + 1], **options)
     if before is not None and text.startswith(before) and text.startswith(through):
         # Generation stops at the end-of-turn token, before any line break that the template adds.
         return len(before), len(through.rstrip())
@@ -77,14 +77,14 @@ def _span_of_turn(
     return start, end + (len(closing) if text.startswith(closing, end) else 0)
 
 
-def _render(tokenizer: Any, messages: Chat, **options: Any) -> str:
+def render_chat(tokenizer: Any, messages: Chat, **options: Any) -> str:
     if not tokenizer.chat_template:
-        raise DataError("The rows are chats, but the tokenizer has no chat_template. Set one, or give plain text.")
+        raise DataError("The tokenizer has no chat_template, which chats need. Set one, or give plain text.")
     text: str = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
     return text
 
 
-def _encode(tokenizer: Any, text: str, add_special_tokens: bool = True) -> list[int]:
+def token_ids(tokenizer: Any, text: str, add_special_tokens: bool = True) -> list[int]:
     # Long rows are cut and counted later, so the tokenizer needn't warn of them.
     return list(tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 

@@ -1,16 +1,15 @@
-"""Run a model without dropout, and leave its modes as they were."""
+"""Run a model, or its frozen parts, without dropout, and keep its activation checkpointing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .upstream.stand_ins import lent
+from .upstream.layers import checkpointing_through
+from .upstream.stand_ins import temporarily
 
 
 @contextmanager
@@ -29,23 +28,65 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Make `model` the function that it is in eval mode, and keep its activation checkpointing."""
-    # Without gradients a layer doesn't checkpoint, so train mode would reach its dropout.
-    has_gradients = torch.is_grad_enabled()
-    with evaluating(model), ExitStack() as stack:
+    """Make `model` the function that it is in eval mode, in a way that a backward pass can go through."""
+    with evaluating(model), ExitStack() as undo:
         for module in model.modules():
-            if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing and has_gradients:
-                checkpoint = partial(_checkpoint_evaluating, module._gradient_checkpointing_func, module)
-                stack.enter_context(lent(module, training=True, _gradient_checkpointing_func=checkpoint))
-            elif isinstance(module, PreTrainedModel) and getattr(module, "gradient_checkpointing", False):
-                # Only in train mode does a model see for itself that a layer which runs twice can't fill a cache.
-                stack.enter_context(lent(module.config, use_cache=False))
-            elif isinstance(module, nn.RNNBase):
-                # cuDNN has no backward pass in eval mode.
-                stack.enter_context(lent(module, training=True, dropout=0.0))
+            # Without gradients a layer doesn't checkpoint, so it has no use for train mode.
+            if torch.is_grad_enabled() or not isinstance(module, GradientCheckpointingLayer):
+                module.training = _needs_train_mode(module, undo)
         yield
 
 
-def _checkpoint_evaluating(run: Any, layer: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
-    """A layer checkpoints only in train mode. Both of its passes run in eval mode, the second whenever it comes."""
-    return run(evaluating(layer)(forward), *args)
+class FrozenModules:
+    """Keeps a model's fully frozen submodules in eval mode, so that they stay one function throughout training."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._trainable: list[bool] = []
+        self._held: list[nn.Module] = []
+        self._undo = ExitStack()
+
+    def hold(self) -> None:
+        """Undo `model.train()` for the parts that are frozen now. A callback may have changed which they are."""
+        trainable = [parameter.requires_grad for parameter in self._model.parameters()]
+        if trainable != self._trainable:
+            self.release()
+            self._trainable = trainable
+            modules = (module for part in _frozen_parts(self._model) for module in part.modules())
+            self._held = [module for module in modules if not _needs_train_mode(module, self._undo)]
+        for module in self._held:
+            module.training = False
+
+    def release(self) -> None:
+        """Take back every change but the modes, which the next `model.train()` resets."""
+        self._undo.close()
+        self._trainable, self._held = [], []
+
+
+def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The largest submodules that have parameters, none of them trainable. The inside of a PEFT model is left out."""
+    trainable = [parameter.requires_grad for parameter in module.parameters()]
+    if any(trainable):
+        if not hasattr(module, "peft_config"):
+            for child in module.children():
+                yield from _frozen_parts(child)
+    elif trainable:
+        yield module
+
+
+def _needs_train_mode(module: nn.Module, undo: ExitStack) -> bool:
+    """Whether the backward pass needs `module` in train mode. If so, its dropout is off until `undo` is closed."""
+    if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
+        # The layer checkpoints only in train mode. Both of its passes run in eval mode, the second whenever it comes.
+        undo.enter_context(checkpointing_through(module, evaluating(module)))
+    elif isinstance(module, nn.RNNBase) and next(module.parameters()).is_cuda:
+        pass  # cuDNN has no backward pass in eval mode.
+    else:
+        if isinstance(module, PreTrainedModel) and getattr(module, "gradient_checkpointing", False):
+            # The model turns its cache off only in train mode, and a layer that runs twice would fill it twice.
+            undo.enter_context(temporarily(module.config, use_cache=False))
+        return False
+    # An RNN, and a layer in a pass without gradients, read these rates in train mode.
+    rates = [name for name, value in vars(module).items() if "dropout" in name and isinstance(value, float)]
+    undo.enter_context(temporarily(module, **dict.fromkeys(rates, 0.0)))
+    return True

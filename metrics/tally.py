@@ -24,9 +24,13 @@ class Tally:
             earlier_total, earlier_count = self._totals.get(name, (0.0, 0.0))
             self._totals[name] = (earlier_total + total, earlier_count + count)
 
-    def means(self, empty: float = 0.0) -> dict[str, Tensor]:
-        """Each mean over all processes, on the CPU. A count of zero gives `empty`. Every process must call this."""
+    def totals(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each sum and count over all processes, on the CPU. Every process must call this."""
         merged = Tally()
         for sums in gather_object([{name: (s.cpu(), n.cpu()) for name, (s, n) in self._totals.items()}]):
             merged.add(sums)
-        return {name: torch.where(n != 0, total / n, empty) for name, (total, n) in merged._totals.items()}
+        return merged._totals
+
+    def means(self, empty: float = 0.0) -> dict[str, Tensor]:
+        """Each of the `totals` divided. A count of zero gives `empty`."""
+        return {name: torch.where(n != 0, total / n, empty) for name, (total, n) in self.totals().items()}

@@ -9,30 +9,32 @@ frozen-lm-<hash>.safetensors   its frozen parameters; the checkpoints of a run s
 import copy
 import hashlib
 import json
-import os
+import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
+from transformers.modeling_utils import local_torch_dtype
 from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from ..errors import CheckpointError
 from .prompt_encoders import READY_MADE
+from .weight_files import read_weights, write_weights
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "prompted_lm.json"
 
 
 def save(model: Any, folder: Path) -> None:
-    _write_weights(save_all_but_trained(model, folder), folder / SAFE_WEIGHTS_NAME)
+    write_weights(save_all_but_trained(model, folder), folder / SAFE_WEIGHTS_NAME)
 
 
 def save_all_but_trained(
@@ -58,6 +60,7 @@ def save_all_but_trained(
         "lm": _save_lm_config(model.lm, folder / "lm"),
         "prompt_encoder": _describe_encoder(model.prompt_encoder),
         "frozen": _save_frozen(frozen, folder, run_folder) if frozen else None,
+        "embed_prompt_overrides": sorted(model.embed_prompt_overrides | overrides_in_class(model)),
         "trainable": [name for name, value in own.items() if value.requires_grad],
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
@@ -83,9 +86,9 @@ def build_parts(folder: Path, lm: nn.Module | None, encoder: nn.Module | None) -
 def load(model: Any, folder: Path) -> None:
     """Give a newly built model all the saved weights, with their dtypes and `requires_grad`."""
     manifest = _read_manifest(folder)
-    weights = _read_weights(folder / SAFE_WEIGHTS_NAME)
+    weights = read_weights(folder / SAFE_WEIGHTS_NAME)
     if manifest["frozen"] and (path := _find_frozen(folder, manifest["frozen"])):
-        frozen = _read_weights(path)
+        frozen = read_weights(path)
         if _digest(frozen) != manifest["frozen"]["sha256"]:
             raise CheckpointError(f"{path} doesn't have the hash that {folder / MANIFEST} records. Restore that file.")
         weights |= frozen
@@ -97,12 +100,25 @@ def load(model: Any, folder: Path) -> None:
     trainable = set(manifest["trainable"])
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in trainable)
+    model.embed_prompt_overrides = set(manifest.get("embed_prompt_overrides", ())) - overrides_in_class(model)
+    if model.embed_prompt_overrides:
+        logger.warning(
+            f"{folder} was trained with prompts built by {', '.join(sorted(model.embed_prompt_overrides))}. An "
+            "override of embed_prompt isn't saved with the model, which will answer differently without it. Use the "
+            "model through the same class, or build inputs_embeds as the override did and pass them to generate."
+        )
+
+
+def overrides_in_class(model: Any) -> set[str]:
+    """The name of the model's `embed_prompt`, if a subclass of `PromptedLM` defines it."""
+    method = type(model).embed_prompt
+    return set() if method.__module__.startswith("trainersmith.") else {method.__qualname__}
 
 
 def load_trained(model: Any, folder: Path) -> None:
     """Put a checkpoint's weights into a model that is being trained, and already holds the frozen ones."""
     manifest = _read_manifest(folder)
-    weights = _read_weights(folder / SAFE_WEIGHTS_NAME)
+    weights = read_weights(folder / SAFE_WEIGHTS_NAME)
     own = _fitting_tensors(model, weights, folder)
     _check_rest_is_frozen_lm(model, weights, manifest, folder)
     with torch.no_grad():
@@ -160,32 +176,13 @@ def _save_frozen(frozen: dict[str, Tensor], folder: Path, run_folder: Path | Non
     digest = _digest(frozen)
     path = (run_folder or folder) / f"frozen-lm-{digest[:12]}.safetensors"
     if not path.exists():
-        _write_weights(frozen, path)
+        write_weights(frozen, path)
     return {"path": f"../{path.name}" if run_folder else path.name, "sha256": digest}
 
 
 def _find_frozen(folder: Path, frozen: Mapping[str, str]) -> Path | None:
     recorded = folder / frozen["path"]
     return next((path for path in (recorded, folder / recorded.name) if path.is_file()), None)
-
-
-def _write_weights(tensors: dict[str, Tensor], path: Path) -> None:
-    """A file under its final name is whole, which lets a later save trust it."""
-    partial = path.with_name(f"_{path.name}.partial")
-    try:
-        save_file(tensors, partial, metadata={"format": "pt"})
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _read_weights(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"Can't read {path}: {error}. Restore it, or use another checkpoint.") from error
 
 
 def _read_manifest(folder: Path) -> Any:
@@ -255,9 +252,12 @@ def _build_lm(saved: Mapping[str, Any], folder: Path) -> nn.Module:
             f"The language model in {folder.parent} is a {saved['class']} that is quantized or not one of "
             "transformers' classes. Build it as you did for training: PromptedLM.from_pretrained(..., lm=model)."
         )
-    cls = getattr(transformers, saved["class"])
-    with no_init_weights():
-        lm = cls._from_config(cls.config_class.from_pretrained(folder))
+    cls: Any = getattr(transformers, saved["class"], None)
+    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+        raise CheckpointError(f"{folder.parent / MANIFEST} names {saved['class']!r}, which is no transformers model.")
+    config = cls.config_class.from_pretrained(folder)  # type: ignore[union-attr]
+    with no_init_weights(), local_torch_dtype(cast(torch.dtype, config.dtype or torch.float32)):
+        lm: Any = cls(config)
     lm.tie_weights()
     if (folder / GENERATION_CONFIG_NAME).exists():
         lm.generation_config = transformers.GenerationConfig.from_pretrained(folder)

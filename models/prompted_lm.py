@@ -28,7 +28,7 @@ _OF_THE_LM = {
     "is_activation_checkpointing",
     "quantization_method",
     "tie_weights",
-    "_no_split_modules",
+    "_no_split_modules",  # FSDP reads the layers to wrap from this.
 }
 
 
@@ -62,6 +62,8 @@ class PromptedLM(nn.Module):
             )
         self.lm: Any = lm
         self.prompt_encoder = prompt_encoder
+        # The names of the methods that built this model's prompts in training, in place of `embed_prompt`.
+        self.embed_prompt_overrides: set[str] = set()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.lm, name) if name in _OF_THE_LM else super().__getattr__(name)

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from ..core.checkpoints.weights import unshared, weight_files
+from ..core.checkpoints.weights import weight_files
 from ..errors import CheckpointError
+from ..models.weight_files import read_weights, write_weights
 
 
 def is_sharded(folder: Path) -> bool:
@@ -39,7 +39,7 @@ def joined(folder: Path) -> Iterator[Path]:
             if file.is_file() and file.suffix in (".json", ".txt", ".model", ".jinja"):
                 shutil.copy(file, target)
         weights = _from_fsdp(shards, target) if (shards := _fsdp_shards(folder)) else _from_zero(folder)
-        save_file(unshared(weights), target / SAFE_WEIGHTS_NAME, metadata={"format": "pt"})
+        write_weights(weights, target / SAFE_WEIGHTS_NAME)
         del weights
         yield target
 
@@ -64,7 +64,7 @@ def _from_zero(folder: Path) -> dict[str, Tensor]:
 def _from_fsdp(shards: Path, scratch: Path) -> dict[str, Tensor]:
     file = scratch / "joined.pt"
     dcp_to_torch_save(shards, file)
-    saved = torch.load(file, map_location="cpu", weights_only=True)
+    saved: dict[str, Any] = read_weights(file)
     file.unlink()
     weights: dict[str, Tensor] = saved["model"] if isinstance(saved.get("model"), dict) else saved
     return weights

@@ -10,7 +10,7 @@ from accelerate import skip_first_batches
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
-from ..core.upstream.stand_ins import lent
+from ..core.upstream.stand_ins import temporarily
 
 
 class _LateLoader:
@@ -55,7 +55,7 @@ def skipping_data(trainer: Any, steps: int) -> Iterator[None]:
     """Within it, `trainer.train` starts after the data of `steps` steps, whatever step it resumes at."""
     make_loader, accumulation = trainer.get_train_dataloader, trainer.args.gradient_accumulation_steps
     with (
-        lent(trainer, get_train_dataloader=lambda: _LateLoader(make_loader(), steps, accumulation)),
-        lent(trainer.args, ignore_data_skip=True),
+        temporarily(trainer, get_train_dataloader=lambda: _LateLoader(make_loader(), steps, accumulation)),
+        temporarily(trainer.args, ignore_data_skip=True),
     ):
         yield

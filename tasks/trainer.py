@@ -15,7 +15,7 @@ from transformers.trainer_utils import TrainOutput
 
 from ..core.checkpoints.manifest import checkpoints_in
 from ..core.upstream.engine import shards_parameters, unwrap
-from ..core.upstream.stand_ins import lent
+from ..core.upstream.stand_ins import temporarily
 from ..errors import CheckpointError, DataError, SettingError
 from . import sharded
 from .assembly import build_trainer, recipe_for
@@ -238,11 +238,13 @@ class TaskTrainer:
         rows = self._recipe.rows(input_data, trainer)
         with ExitStack() as stack:
             stack.enter_context(
-                lent(trainer.args, per_device_eval_batch_size=batch_size or trainer.args.per_device_eval_batch_size)
+                temporarily(
+                    trainer.args, per_device_eval_batch_size=batch_size or trainer.args.per_device_eval_batch_size
+                )
             )
             for callback in trainer.callback_handler.callbacks:
                 if isinstance(callback, EvaluationOnly):
-                    stack.enter_context(lent(callback, is_predicting=True))
+                    stack.enter_context(temporarily(callback, is_predicting=True))
             return self._recipe.predict(trainer, rows, **(self._recipe.settings.predict_kwargs | kwargs))
 
     def _start(self, checkpoint: Checkpoint, resume_from: Checkpoint, resume_training: Checkpoint) -> Start:
@@ -285,7 +287,7 @@ class TaskTrainer:
         if do_eval and strategy == IntervalStrategy.NO:
             strategy = IntervalStrategy.STEPS if trainer.args.eval_steps else IntervalStrategy.EPOCH
         with (
-            lent(trainer.args, ignore_data_skip=ignore_data_skip, eval_strategy=strategy),
+            temporarily(trainer.args, ignore_data_skip=ignore_data_skip, eval_strategy=strategy),
             nullcontext() if data_skip_steps is None or ignore_data_skip else skipping_data(trainer, data_skip_steps),
         ):
             output: TrainOutput = trainer.train(resume_from_checkpoint=str(start.source) if start.resumes else None)
@@ -346,7 +348,7 @@ class TaskTrainer:
             if (
                 is_own
                 and self._has_trained_weights
-                and not (trainer.is_deepspeed_enabled or shards_parameters(trainer))
+                and not (trainer.is_deepspeed_enabled or shards_parameters(trainer.accelerator, trainer.model))
             ):
                 recipe.load_weights(unwrap(trainer.model), source)
             else:

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
+from trainersmith import LossTrainer
 from trainersmith.trainers.arguments import LossArguments
-from trainersmith.trainers.safety.mixin import SafeTrainer
 
 import tiny
 
@@ -40,7 +40,7 @@ def noisy_collator(examples):
     return batch
 
 
-def trainer(model=None, data=None, eval_data=None, collator=None, callbacks=None, cls=SafeTrainer, **settings):
+def trainer(model=None, data=None, eval_data=None, collator=None, callbacks=None, cls=LossTrainer, **settings):
     defaults = {"rows": 2, "max_steps": 8, "optim": "adamw_torch", "learning_rate": 0.05}
     args = tiny.arguments(LossArguments, **(defaults | settings))
     data = rows() if data is None else data

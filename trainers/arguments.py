@@ -1,25 +1,10 @@
-"""The settings that every trainer adds to upstream's."""
+"""The settings that several trainers add to upstream's."""
 
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
 
-from transformers import TrainingArguments
+from transformers import GenerationConfig, TrainingArguments
 
-Arguments = TypeVar("Arguments")
-
-
-def setting(default: Any, help: str) -> Any:
-    """A dataclass field that `HfArgumentParser` can describe."""
-    return field(default=default, metadata={"help": help})
-
-
-@dataclass
-class SafetySettings:
-    """The fields that `LossArguments` and `CustomGRPOConfig` share."""
-
-    run_checks: bool = setting(True, "Check the model, the data and the first steps for mistakes that train nothing.")
-    keep_frozen_in_eval: bool = setting(True, "Keep fully frozen submodules in eval mode during training.")
-    max_skipped_steps: int = setting(5, "Stop after this many steps in a row with a NaN or infinite gradient.")
+from ..core.settings import SafetySettings, setting
 
 
 @dataclass
@@ -27,19 +12,13 @@ class LossArguments(SafetySettings, TrainingArguments):
     """`TrainingArguments` with the settings of `LossTrainer`."""
 
 
-class _WithDefaults:
-    def __init__(self, args: object, defaults: type) -> None:
-        self._args, self._defaults = args, defaults
+@dataclass
+class LanguageArguments(LossArguments):
+    """The settings of every language-model trainer. Those for generation are named as in `Seq2SeqTrainingArguments`."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._args if hasattr(self._args, name) else self._defaults, name)
-
-
-def with_defaults(args: object, defaults: type[Arguments]) -> Arguments:
-    """A live view of `args` in which a setting that it lacks has its default from the class `defaults`.
-
-    This is what lets every trainer take a plain `TrainingArguments` or `GRPOConfig`.
-    """
-    return cast(Arguments, _WithDefaults(args, defaults))
+    max_length: int | None = setting(None, "Cut longer rows to this many tokens. By default, the model's context.")
+    fast_path: bool = setting(True, "Skip padding and chunk the head, where that computes the same function.")
+    predict_with_generate: bool = setting(False, "Give the metrics generated tokens instead of logits.")
+    generation_max_length: int | None = setting(None, "The most new tokens to generate. By default, 64.")
+    generation_num_beams: int | None = setting(None, "The number of beams. By default, decoding is greedy.")
+    generation_config: str | GenerationConfig | None = setting(None, "A GenerationConfig, or its folder or name.")

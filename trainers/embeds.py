@@ -1,24 +1,22 @@
 """The supervised trainer for prompts that hold vectors."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ..core.checks.rows import naming_rows
+from ..core.sequences.embeds import EmbedsFormat
+from ..core.sequences.prompts import PromptEmbedder, as_prompted, prompted_init
 from ..core.sequences.rows import prompt_row
-from ..core.upstream.engine import unwrap
-from ..errors import DataError
-from ..losses.base import Batch
+from ..core.settings import ArgsWithDefaults, setting
+from ..core.signatures import by_name, extends, overrides
 from ..losses.term import IGNORE_INDEX
 from ..models.prompted_lm import PromptedLM
-from .arguments import setting
-from .language.arguments import LanguageArguments
-from .language.trainer import LanguageTrainer, ModelInputs
-from .prompted import PromptedTrainer, as_prompted, language_model, prompted_init
-from .signatures import extends
+from .arguments import LanguageArguments
+from .causal_lm import CausalLMTrainer
 
 
 @dataclass
@@ -28,7 +26,7 @@ class EmbedsArguments(LanguageArguments):
     max_length: int | None = setting(None, "Cut longer completions to this many tokens. Prompts are never cut.")
 
 
-class EmbedsTrainer(PromptedTrainer, LanguageTrainer):
+class EmbedsTrainer(CausalLMTrainer):
     """A `Trainer` that teaches a language model to answer prompts that hold vectors.
 
     Rows have `prompt_embeds`, a `prompt` or both, and a `completion`: see `EmbedsCollator`. `batch["labels"]` and the
@@ -39,14 +37,24 @@ class EmbedsTrainer(PromptedTrainer, LanguageTrainer):
             `trainer.model`, a `PromptedLM`. Or override `embed_prompt`.
     """
 
-    @extends(LanguageTrainer.__init__)
+    _settings = ArgsWithDefaults(EmbedsArguments)
+
+    @extends(CausalLMTrainer.__init__)
     def __init__(self, *args: Any, prompt_encoder: nn.Module | None = None, **kwargs: Any) -> None:
-        given = inspect.signature(LanguageTrainer.__init__).bind(self, *args, **kwargs).arguments
+        given = by_name(CausalLMTrainer.__init__, *args, **kwargs)
         if given.get("model") is not None:
             given["model"] = as_prompted(given["model"], prompt_encoder)
         if given.get("model_init") is not None:
             given["model_init"] = prompted_init(given["model_init"], prompt_encoder)
-        super().__init__(**{name: value for name, value in given.items() if name != "self"})
+        super().__init__(**given)
+
+    def embed_prompt(self, model: PromptedLM, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        """The prompts of a batch as `(inputs_embeds, attention_mask)`, shaped `(B, T, hidden)` and `(B, T)`.
+
+        Override it to build them your own way, with padding on any side. Use the parameters of `model`:
+        `model.prompt_encoder` and `model.lm`. `batch` is `EmbedsCollator`'s, with the data set's other columns.
+        """
+        return model.embed_prompt(batch)
 
     def generate(self, prompts: Sequence[Any], **generation_kwargs: Any) -> list[str]:
         """The new text for each prompt, in batches of the evaluation batch size.
@@ -57,33 +65,27 @@ class EmbedsTrainer(PromptedTrainer, LanguageTrainer):
         """
         given = [prompts] if isinstance(prompts, str | Mapping) else prompts
         rows = [{**prompt_row(prompt, otherwise="prompt_embeds"), "completion": None} for prompt in given]
-        with self._naming_rows(rows, "the prompts"):
+        with naming_rows(rows, "the prompts", self._check_rows):
             return super().generate(rows, **generation_kwargs)
 
-    def _default_collator(self) -> Callable[[Any], Any]:
-        return replace(self._embeds_collator(), max_length=self._language.max_length)
+    @property
+    def _embedder(self) -> PromptEmbedder:
+        return PromptEmbedder(self.model, self.embed_prompt, overrides(self, "embed_prompt"), self.accelerator)
+
+    @property
+    def _format(self) -> EmbedsFormat:
+        return EmbedsFormat(*self._format_parts(), self._embedder)
 
     def _reads_all_columns(self) -> bool:
-        return True  # the prompt's columns are none of forward's
+        return True  # The prompt's columns are no arguments of `forward`.
 
-    def _room_after_prompt(self, batch: Batch) -> Tensor | int:
-        return (batch["labels"] != IGNORE_INDEX).sum(dim=1) if "labels" in batch else 1
+    def _check_rows(self, rows: list[Any]) -> None:
+        batch = self._to_device(dict(self._complete_batch(self.data_collator(rows))))
+        self._embedder.check_batch(batch, (batch["labels"] != IGNORE_INDEX).sum(dim=1) if "labels" in batch else 1)
 
-    def _scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
-        if "labels" not in batch:
-            raise DataError("The rows have no 'completion', so there is nothing to learn. Add or rename that column.")
-        # A teacher that is a bare language model reads the student's prompt.
-        is_prompted = isinstance(unwrap(model), PromptedLM)
-        prompt, mask = self._embedded_prompt(
-            model if is_prompted else self.model, batch, self._room_after_prompt(batch)
-        )
-        labels, table = batch["labels"], unwrap(model).get_input_embeddings()  # type: ignore[operator]
-        completion = table(labels.clamp(min=0))
-        return language_model(model), {
-            "inputs_embeds": torch.cat([prompt, completion.to(prompt.dtype)], dim=1),
-            "attention_mask": torch.cat([mask, (labels != IGNORE_INDEX).long()], dim=1),
-        }
+    def _begin_run(self, resumed_from: Path | None) -> None:
+        super()._begin_run(resumed_from)
+        self._embedder.begin_training(self.train_dataset if self._settings.run_checks else None, self.data_collator)
 
-    def _generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
-        embeds, mask = self._embedded_prompt(model, batch, room=1)
-        return language_model(model), {"inputs_embeds": embeds, "attention_mask": mask}
+    def _save_model_files(self, folder: Path, state_dict: dict[str, Any] | None) -> dict[str, Any]:
+        return self._embedder.save(folder, state_dict)

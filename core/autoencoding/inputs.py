@@ -1,7 +1,7 @@
 """What the model takes, and how a batch is fitted to it."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from ...collators.autoencoder import AutoencoderCollator
 from ...collators.autoencoder_columns import MASKS, NEVER_INPUTS, UNNAMED, Columns, find_input, require_column
+from ...collators.columns import is_empty_column
 from ...errors import ModelError, SettingError
 from ...losses.autoencoding import MASK, TARGET
 from ...losses.base import Batch
 from ...models.autoencoders import AutoencoderConfig
-from ...trainers.autoencoder.arguments import AutoencoderArguments
-from ..batches import forward_parameters
+from ..forward import forward_parameters
 
 _SWITCHES = ("return_dict", "output_attentions", "output_hidden_states")
 
@@ -23,7 +23,7 @@ _SWITCHES = ("return_dict", "output_attentions", "output_hidden_states")
 class ModelInputs:
     """The argument of `forward` that takes the input, and the columns that go with it."""
 
-    def __init__(self, model: nn.Module, settings: AutoencoderArguments) -> None:
+    def __init__(self, model: nn.Module, settings: Any) -> None:
         self._model_name = type(model).__name__
         self._input_column, self._target_column = settings.input_column, settings.target_column
         parameters = forward_parameters(model)
@@ -64,12 +64,17 @@ class ModelInputs:
             parts = [collated] if isinstance(collated, Tensor) else list(collated)
             second = TARGET if getattr(parts[-1], "shape", None) == parts[0].shape else "label"
             collated = dict(zip((UNNAMED, second), parts, strict=False))
-        batch = dict(collated)
+        batch = {name: value for name, value in collated.items() if not is_empty_column(value)}
         if self.argument is not None and self.argument not in batch:
             batch[self.argument] = batch.pop(find_input(batch, self._input_column, None, self._target_column))
         if self._target_column is not None and (self._target_column in batch or (needs_target and TARGET not in batch)):
             batch[TARGET] = batch[require_column(batch, self._target_column, "target_column")]
         return batch
+
+    def only_arguments(self, batch: Batch, label_names: Collection[str]) -> dict[str, Any]:
+        """The columns that `forward` takes, the target and the labels. A mask that hides nothing isn't needed."""
+        kept = {*self.accepts, *label_names, self.key(batch), TARGET}
+        return {name: value for name, value in batch.items() if name in kept or (name == MASK and not value.all())}
 
     def target(self, batch: Batch) -> Tensor:
         """What to reconstruct. `labels` shaped like the input are how `Trainer` is given a target."""
@@ -92,7 +97,7 @@ class ModelInputs:
 
 
 def fitted_collator(
-    collator: AutoencoderCollator, model: nn.Module, settings: AutoencoderArguments, processing_class: Any
+    collator: AutoencoderCollator, model: nn.Module, settings: Any, processing_class: Any
 ) -> AutoencoderCollator:
     """A copy of `collator` with what it leaves open filled from the settings, and then from the model."""
     inputs = ModelInputs(model, settings)

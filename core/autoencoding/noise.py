@@ -9,8 +9,14 @@ import torch
 from torch import Tensor
 
 from ...errors import DataError, SettingError
+from ...losses.autoencoding import TARGET, mask_for
+from ...losses.base import Batch
+from ..batches import count_rows
+from .inputs import ModelInputs
 
 Noise: TypeAlias = Callable[[Tensor], Tensor]
+
+_AWAITS_NOISE = "trainersmith.awaits_noise"
 
 
 def gaussian(inputs: Tensor, std: float) -> Tensor:
@@ -50,7 +56,20 @@ def noise_function(noise: Noise | str | None, level: float, patch_size: int) -> 
     return kinds[noise]
 
 
-def corrupt(noise: Noise, inputs: Tensor, mask: Tensor | None) -> Tensor:
+def awaiting_noise(batch: Batch) -> Batch:
+    """The batch with a mark that `with_noise` takes off, so that preparing a batch twice doesn't corrupt it twice."""
+    return {**batch, _AWAITS_NOISE: torch.ones(count_rows(batch), dtype=torch.bool)}
+
+
+def with_noise(noise: Noise, batch: Batch, inputs: ModelInputs) -> Batch:
+    """A marked batch with its input corrupted and its target clean. Any other batch as it is."""
+    if _AWAITS_NOISE not in batch:
+        return batch
+    key, rest = inputs.key(batch), {name: value for name, value in batch.items() if name != _AWAITS_NOISE}
+    return rest | {TARGET: inputs.target(batch), key: _corrupt(noise, batch[key], mask_for(batch[key], batch))}
+
+
+def _corrupt(noise: Noise, inputs: Tensor, mask: Tensor | None) -> Tensor:
     """`inputs` with noise on all but the padding."""
     # The user's function may work in place, and `inputs` is the target too.
     noisy = noise(inputs.clone())

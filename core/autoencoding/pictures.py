@@ -10,6 +10,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from ...collators.autoencoder import AutoencoderCollator
 from ...collators.images import to_pil
 from ...errors import SettingError
 
@@ -48,6 +49,14 @@ class PixelScale:
                 "input_type='features' if these aren't images."
             )
         self._checked = True
+
+
+def pixel_scale(collator: Any, settings: Any, processing_class: Any) -> PixelScale | None:
+    """The scale of the images that `collator` makes, or None if its inputs are known to be no images."""
+    if not isinstance(collator, AutoencoderCollator):
+        collator = AutoencoderCollator(processing_class=processing_class)
+    scale = PixelScale(settings.pixel_range, collator._image_processor)
+    return scale if (collator.input_type or settings.input_type) in (None, "image") else None
 
 
 class Picture:

@@ -9,12 +9,34 @@ import datasets
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.trainer_utils import has_length
 
 from ...collators.autoencoder import AutoencoderCollator, Decoded
 from ...collators.autoencoder_columns import Columns
 from ...collators.columns import collate_column
+from ...errors import DataError
 
 logger = logging.getLogger(__name__)
+
+
+def in_batches(dataset: Any, collator: Any, cache_bytes: int = 0, workers: int = 0) -> Any:
+    """`dataset` as our collator reads it best. Any other collator, or a subclass of ours, gets plain rows."""
+    if hasattr(dataset, "iloc"):
+        raise DataError("Indexing a DataFrame gives columns, not rows. Pass `frame[feature_names].to_numpy()`.")
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        return dataset
+    if not hasattr(dataset, "__getitem__"):
+        return Stream(dataset)
+    if type(collator) is not AutoencoderCollator or not has_length(dataset):
+        return dataset
+    if cache_bytes > 0:
+        if not is_plain_table(dataset) or collator.processing_class is not None:
+            logger.info("Decoded rows aren't cached: the data set or the processing_class may vary them.")
+        elif workers:
+            logger.info("Decoded rows aren't cached: each of the loader's workers would fill a cache of its own.")
+        else:
+            return CachedRows(dataset, collator, cache_bytes)
+    return ColumnBatches(dataset, collator)
 
 
 class Stream(torch.utils.data.IterableDataset[Any]):
@@ -27,7 +49,7 @@ class Stream(torch.utils.data.IterableDataset[Any]):
         return iter(self.rows)
 
 
-class NumberedRows(torch.utils.data.Dataset[Any]):
+class ColumnBatches(torch.utils.data.Dataset[Any]):
     """A map-style data set that hands `AutoencoderCollator` a batch's columns."""
 
     def __init__(self, dataset: Any, collator: AutoencoderCollator) -> None:
@@ -50,7 +72,7 @@ class NumberedRows(torch.utils.data.Dataset[Any]):
         return Columns.of_rows(fetch(indices) if fetch else [self.dataset[index] for index in indices], indices)
 
 
-class CachedRows(NumberedRows):
+class CachedRows(ColumnBatches):
     """Keeps the rows of a plain table as they are first decoded, as many as fit in `budget` bytes."""
 
     def __init__(self, dataset: datasets.Dataset, collator: AutoencoderCollator, budget: int) -> None:

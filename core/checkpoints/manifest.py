@@ -1,13 +1,17 @@
 """The manifest of a checkpoint, and how to tell a whole checkpoint from a broken one."""
 
+import functools
+import hashlib
 import json
 import logging
 import os
 import re
+import time
 import zipfile
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.utils import SAFE_WEIGHTS_NAME
@@ -24,12 +28,20 @@ _UPSTREAM_SENTINEL = "checkpoint-is-incomplete.txt"
 # FSDP and DeepSpeed have their own names. DeepSpeed's `global_step` folder holds weights and optimizer alike.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*", "**/adapter_model.*", "global_step*")
 _OPTIMIZER = ("*optimizer*", "global_step*")
+_TENSOR_FILES = (".safetensors", ".pt", ".pth", ".bin", ".distcp")
+_TRAINING_STATE = (MANIFEST_NAME, TRAINER_STATE_NAME, OPTIMIZER_NAME, "rng_state*.pth", _UPSTREAM_SENTINEL)
 
 
 def write_manifest(folder: Path, **state: Any) -> None:
-    """Record the size of every file in `folder`, along with `state`."""
-    files = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files_in(folder)}
-    manifest = {"format_version": FORMAT_VERSION, "files": files, **state}
+    """Record the size of every file in `folder` and the checksum of each that holds tensors, along with `state`."""
+    files = {file.relative_to(folder).as_posix(): file for file in files_in(folder)}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "saved_at": time.time(),
+        "files": {name: file.stat().st_size for name, file in files.items()},
+        "checksums": {name: _checksum(file) for name, file in files.items() if file.suffix in _TENSOR_FILES},
+        **state,
+    }
     (folder / MANIFEST_NAME).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
@@ -58,7 +70,7 @@ def checkpoints_in(run_folder: str | os.PathLike[str]) -> dict[int, Path]:
 
 
 def last_whole_checkpoint(run_folder: str | os.PathLike[str]) -> Path | None:
-    """The newest checkpoint with nothing missing or truncated. Each newer one draws a warning."""
+    """The newest checkpoint with nothing missing, truncated or damaged. Each newer one draws a warning."""
     for folder in checkpoints_in(run_folder).values():
         fault = find_fault(folder)
         if fault is None:
@@ -77,21 +89,52 @@ def require_whole(folder: str | os.PathLike[str]) -> None:
 
 
 def find_fault(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything. It reads sizes and headers, never the tensors."""
+    """What is wrong with a checkpoint, if anything."""
     if not folder.is_dir():
         return "there is no such folder"
     if not (folder / MANIFEST_NAME).exists():
         return _fault_in_stock_checkpoint(folder)
     if not is_readable(folder / MANIFEST_NAME):
         return f"{MANIFEST_NAME} is truncated"
-    for name, size in read_manifest(folder)["files"].items():
-        file = folder / name
+    manifest = read_manifest(folder)
+    for name, size in manifest["files"].items():
+        file, checksum = folder / name, manifest.get("checksums", {}).get(name)
         if not file.is_file():
             return f"{name} is missing"
-        # A file of another size is accepted if its format shows it to be complete: people edit config.json.
-        if file.stat().st_size != size and not is_readable(file, otherwise=file.stat().st_size > size):
-            return f"{name} is truncated ({file.stat().st_size:,} of {size:,} bytes)"
+        stat = file.stat()
+        if stat.st_size != size:
+            # A file of another size is accepted if its format shows it to be complete: people edit config.json.
+            if not is_readable(file, otherwise=stat.st_size > size):
+                return f"{name} is truncated ({stat.st_size:,} of {size:,} bytes)"
+        elif checksum is None:
+            if not is_readable(file):
+                return f"{name} is damaged"
+        elif _remembered_checksum(file.resolve(), stat.st_ctime_ns) != checksum:
+            return f"{name} is damaged, or was changed: it doesn't have the checksum in {MANIFEST_NAME}"
     return None
+
+
+def saved_at(folder: Path) -> float | None:
+    """When this library or `Trainer` wrote the checkpoint, or None if neither did.
+
+    The folder's own time won't do: it changes whenever a file is added or removed.
+    """
+    own_files = [file for pattern in _TRAINING_STATE for file in folder.glob(pattern)]
+    if not own_files:
+        return None
+    recorded = json.loads((folder / MANIFEST_NAME).read_bytes()) if is_readable(folder / MANIFEST_NAME) else {}
+    return float(recorded.get("saved_at") or min(file.stat().st_mtime for file in own_files))
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered_checksum(file: Path, changed_at: int) -> str:
+    """A resume first chooses a checkpoint and then verifies it, and needn't read it twice for that."""
+    return _checksum(file)
 
 
 def has_optimizer(folder: Path) -> bool:
@@ -109,7 +152,7 @@ def is_readable(file: Path, otherwise: bool = True) -> bool:
             return zipfile.is_zipfile(file)
         else:
             return otherwise
-    except (ValueError, SafetensorError):
+    except (OSError, ValueError, SafetensorError):
         return False
     return True
 

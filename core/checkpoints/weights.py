@@ -3,16 +3,12 @@
 import json
 import logging
 import os
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import id_tensor_storage
 from transformers.utils import (
     SAFE_WEIGHTS_INDEX_NAME,
     SAFE_WEIGHTS_NAME,
@@ -22,39 +18,77 @@ from transformers.utils import (
 from transformers.utils.peft_utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 from ...errors import CheckpointError
+from ...models import prompted_files
+from ...models.prompted_lm import PromptedLM
+from ...models.weight_files import read_weights, unshared, write_weights
 from ..checks.first_steps import abridged
+from ..upstream.layers import names_never_saved
 from .manifest import is_readable
 
 logger = logging.getLogger(__name__)
 
 PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"
+OUTSIDE_ADAPTER_NAME = "outside_adapter.safetensors"
 
 
-def unshared(state_dict: Mapping[str, Tensor], keep_tied: Collection[str] = ()) -> dict[str, Tensor]:
-    """`state_dict` as safetensors can save it: each name but those in `keep_tied` has contiguous memory of its own.
-
-    Tied names are all kept, so that a plain `load_state_dict` reads the file.
-    """
-    tensors = {name: value for name, value in state_dict.items() if isinstance(value, Tensor) and name not in keep_tied}
-    users = Counter(map(id_tensor_storage, tensors.values()))
-    copies = {
-        name: tensor.to("cpu", copy=True).contiguous()
-        for name, tensor in tensors.items()
-        if users[id_tensor_storage(tensor)] > 1 or not tensor.is_contiguous()
-    }
-    return {**state_dict, **copies}
+def saveable(model: nn.Module, state_dict: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The `state_dict` to give `Trainer`, which refuses tied weights that the model doesn't declare."""
+    declared = getattr(model, "all_tied_weights_keys", ()) if isinstance(model, PreTrainedModel) else ()
+    given = model.state_dict() if state_dict is None else state_dict
+    copied = unshared(given, keep_tied=declared)
+    return copied if any(copied[name] is not value for name, value in given.items()) else state_dict
 
 
-def learns_prompt(model: nn.Module) -> bool:
-    """Whether `model` is a PEFT model with virtual tokens."""
-    return hasattr(model, "peft_config") and hasattr(model, "prompt_encoder")
-
-
-def save_prompt_encoder(state_dict: Mapping[str, Tensor], folder: Path) -> None:
-    """PEFT saves only the output of a prompt encoder, which is enough to generate with but not to train on."""
+def save_beside_adapter(model: nn.Module, state_dict: Mapping[str, Tensor], folder: Path) -> None:
+    """Write what training changes in a PEFT model, and PEFT doesn't save."""
+    # PEFT saves only the output of a prompt encoder, which is enough to generate with but not to train on.
     prefix = "prompt_encoder."
-    weights = {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
-    save_file(unshared(weights), folder / PROMPT_ENCODER_NAME, metadata={"format": "pt"})
+    if encoder := {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}:
+        write_weights(encoder, folder / PROMPT_ENCODER_NAME)
+    (folder / OUTSIDE_ADAPTER_NAME).unlink(missing_ok=True)
+    if outside := {name: state_dict[name] for name in _outside_adapter(model) if name in state_dict}:
+        write_weights(outside, folder / OUTSIDE_ADAPTER_NAME)
+
+
+def load_beside_adapter(model: nn.Module, folder: Path) -> None:
+    """Load the trained weights that aren't the adapter's, or say that `folder` lacks them."""
+    file = folder / OUTSIDE_ADAPTER_NAME
+    loaded = _load_into(model, read_weights(file), file) if file.exists() else set()
+    if unexpected := sorted(loaded - model.state_dict().keys()):
+        logger.warning(f"{file} has keys that the model lacks, which go unused: {abridged(unexpected)}.")
+    if missing := [name for name in _outside_adapter(model) if name not in loaded]:
+        logger.warning(
+            f"{folder} holds an adapter without {abridged(missing)}. Training changes these too, but they keep their "
+            "present values, so the model may not be the one that was saved."
+        )
+
+
+def _outside_adapter(model: Any) -> list[str]:
+    """The trainable parameters and running statistics that no adapter's file holds."""
+    from peft import get_peft_model_state_dict
+
+    state = model.state_dict(keep_vars=True)
+    saved = {
+        id(value)
+        for name, adapter in model.peft_config.items()
+        if not adapter.is_prompt_learning or adapter.modules_to_save
+        for value in get_peft_model_state_dict(model, state, name, save_embedding_layers=False).values()
+    }
+    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+    statistics = {id(buffer) for module in norms for buffer in module.buffers()}
+    return [
+        name
+        for name, value in state.items()
+        if (getattr(value, "requires_grad", False) or id(value) in statistics)
+        and id(value) not in saved
+        and not name.startswith("prompt_encoder.")
+        and not model.peft_config.keys() & name.split(".")
+    ]
+
+
+def is_plain(folder: Path) -> bool:
+    """Whether `load_weights` reads `folder` better than `Trainer` does, which knows adapters and an engine's shards."""
+    return bool(weight_files(folder)) or (folder / PROMPT_ENCODER_NAME).exists()
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -63,7 +97,9 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / single).is_file():
             return [folder / single]
         if (folder / index).is_file():
-            shards = json.loads(_intact(folder / index).read_bytes())["weight_map"].values()
+            if not is_readable(folder / index):
+                raise CheckpointError(f"{folder / index} is truncated. Restore it, or use another checkpoint.")
+            shards = json.loads((folder / index).read_bytes())["weight_map"].values()
             return [folder / shard for shard in sorted(set(shards))]
     return []
 
@@ -71,12 +107,16 @@ def weight_files(folder: Path) -> list[Path]:
 def load_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Load the weights in a checkpoint or `save_model` folder into `model`, and nothing else."""
     folder = Path(folder)
+    if isinstance(model, PromptedLM) and (folder / prompted_files.MANIFEST).exists():
+        prompted_files.load_trained(model, folder)
+        return
     if files := weight_files(folder):
-        _load_model(model, [_intact(file) for file in files])
+        _load_model(model, files)
         return
     for name in ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME:
         if (folder / name).is_file():
-            _load_adapter(model, _intact(folder / name))
+            _load_adapter(model, folder / name)
+            load_beside_adapter(model, folder)
             return
     raise CheckpointError(f"{folder} holds no {SAFE_WEIGHTS_NAME}. Name a checkpoint, or a folder from save_model.")
 
@@ -84,8 +124,11 @@ def load_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 def _load_model(model: nn.Module, files: list[Path]) -> None:
     folder = files[0].parent
     loaded: set[str] = set()
+    if absent := next((file for file in files if not is_readable(file)), None):
+        # Checked first, so that a broken shard doesn't leave the model half loaded.
+        raise CheckpointError(f"{absent} is {'truncated' if absent.exists() else 'missing'}. Use another checkpoint.")
     for file in files:
-        loaded |= _load_into(model, _read(file), file)
+        loaded |= _load_into(model, read_weights(file), file)
     missing = _missing(model, loaded)
     unexpected = sorted(loaded - model.state_dict().keys())
     if missing and unexpected and isinstance(model, PreTrainedModel):
@@ -103,12 +146,12 @@ def _load_adapter(model: nn.Module, file: Path) -> None:
 
     if not hasattr(model, "peft_config"):
         raise CheckpointError(f"{file} is a PEFT adapter, but {type(model).__name__} has none. Apply the same config.")
-    saved = _read(file)
+    saved = read_weights(file)
     missing = sorted(get_peft_model_state_dict(model, save_embedding_layers=False).keys() - saved.keys())
     if missing:
         raise CheckpointError(f"{file} lacks the keys {abridged(missing)}. Apply the PEFT config that was saved.")
     encoder, whole = getattr(model, "prompt_encoder", None), file.with_name(PROMPT_ENCODER_NAME)
-    weights = _read(_intact(whole)) if encoder is not None and whole.exists() else {}
+    weights = read_weights(whole) if encoder is not None and whole.exists() else {}
     # Loaded for inference, the model has no network in its prompt encoder, and takes that network's output.
     if encoder is not None and weights.keys() == encoder.state_dict().keys() and "default.embedding.weight" in weights:
         _load_into(encoder, weights, whole)
@@ -120,7 +163,7 @@ def _missing(model: nn.Module, loaded: set[str]) -> list[str]:
     """The model's keys that were loaded neither by name nor through a tied twin."""
     state = model.state_dict(keep_vars=True)
     covered = {_identity(value) for name, value in state.items() if name in loaded}
-    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    unsaved = names_never_saved(model)
     return [name for name, value in state.items() if _identity(value) not in covered and name not in unsaved]
 
 
@@ -147,16 +190,3 @@ def _load_into(model: nn.Module, state_dict: dict[str, Tensor], source: Path) ->
     except RuntimeError as error:
         raise CheckpointError(f"{source} doesn't fit the model. Build it as it was when saved. {error}") from error
     return set(state_dict)
-
-
-def _read(file: Path) -> dict[str, Tensor]:
-    if file.suffix == ".safetensors":
-        return load_file(file)
-    state_dict: dict[str, Tensor] = torch.load(file, map_location="cpu", weights_only=True)
-    return state_dict
-
-
-def _intact(file: Path) -> Path:
-    if not file.is_file() or not is_readable(file):
-        raise CheckpointError(f"{file} is {'truncated' if file.is_file() else 'missing'}. Use another checkpoint.")
-    return file

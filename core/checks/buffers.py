@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from ..upstream.tensors import buffer_table, copy_all
+
 
 class BufferBackup:
     """Holds the buffers as they were at the last `save`, such as batch norm's running statistics."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._tables = [module._buffers for module in model.modules() if module._buffers]
+        self._tables = [table for table in map(buffer_table, model.modules()) if table]
         self._saved_tables: list[dict[str, Tensor | None]] = []
         self._originals: list[Tensor] = []
         self._copies: list[Tensor] = []
@@ -23,7 +25,7 @@ class BufferBackup:
         if layout != self._layout:
             self._layout, self._copies = layout, [buffer.clone() for buffer in self._originals]
         elif layout:
-            torch._foreach_copy_(self._copies, self._originals)
+            copy_all(self._copies, self._originals)
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -1,7 +1,5 @@
 """Name the data set that has no rows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from transformers import TrainerCallback
@@ -23,6 +21,15 @@ def require_rows(dataset: Any, name: str) -> None:
         raise no_rows(name)
 
 
+def require_batches(loader: Any, dataset: Any, name: str) -> None:
+    """Raise `DataError` if `dataloader_drop_last` has left `loader` nothing."""
+    if has_length(loader) and len(loader) == 0:
+        raise DataError(
+            f"{name} has {len(dataset)} rows, too few for one batch, and dataloader_drop_last drops them all. "
+            "Lower the batch size."
+        )
+
+
 class BatchCounter(TrainerCallback):
     """Counts an evaluation's batches. Upstream's count of samples stays 0 for a stream without tensors."""
 
@@ -30,14 +37,3 @@ class BatchCounter(TrainerCallback):
 
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
         self.batches += 1
-
-
-@contextmanager
-def naming_empty_stream(name: str) -> Iterator[None]:
-    """A stream shows itself empty only when read, and accelerate's error for that names nothing."""
-    try:
-        yield
-    except ValueError as error:
-        if not str(error).startswith("Batch does not contain any data"):
-            raise
-        raise no_rows(name) from error

@@ -8,6 +8,7 @@ from torch import nn
 
 from ...errors import ModelError
 from .model import forbid_kept_graphs, names_with_graph
+from .origin import raised_in
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +34,14 @@ class FirstSteps:
             with forbid_kept_graphs(self._model) if self._passes <= _WATCHED_PASSES else nullcontext():
                 yield
         except RuntimeError as error:
-            if "backward through the graph a second time" not in str(error):
+            # Searching the model before every pass would be slow, so after the first ones it waits for a failure.
+            if type(error) is not RuntimeError or not raised_in(error, "torch.autograd.graph"):
                 raise
-            suspects = abridged(names_with_graph(self._model)) or "none, so look in the loss and the data set"
+            if not (suspects := names_with_graph(self._model)):
+                raise
             raise ModelError(
-                "Trying to backward through the graph a second time: a tensor made in an earlier step was used again. "
-                f"Store it with .detach(). Attributes of the model that hold a graph: {suspects}."
+                f"The backward pass failed: {error}\nThese attributes of the model hold a graph: {abridged(suspects)}. "
+                "If a later step uses one again, store it with .detach()."
             ) from error
 
     def note_gradients(self) -> None:

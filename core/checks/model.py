@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import ModelError
+from ..upstream.tensors import base_of_view, buffer_table
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # A vocabulary kept on a module can hold millions of items, none of them a layer.
@@ -28,7 +29,7 @@ def check_model(model: nn.Module) -> None:
 
 
 def check_registration(model: nn.Module) -> None:
-    """The part of `check_model` that is sure of its verdict at any time."""
+    """The checks of `check_model` that also hold after a forward pass: all but the one for kept graphs."""
     registered = {id(parameter) for parameter in model.parameters()}
 
     def lost(tensor: Tensor) -> bool:
@@ -94,16 +95,17 @@ def _unregistered(path: str, what: str, container: type | None, wrapper: str) ->
 def _tensors_with_graph(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for path, _, value in _attributes(model):
         # A view of a parameter follows it, and its graph saves nothing that backward frees.
-        if isinstance(value, Tensor) and not value.is_leaf and not isinstance(value._base, nn.Parameter):
+        if isinstance(value, Tensor) and not value.is_leaf and not isinstance(base_of_view(value), nn.Parameter):
             yield path, value
 
 
 def _attributes(model: nn.Module) -> Iterator[tuple[str, type | None, nn.Module | Tensor]]:
     """Each buffer, and each tensor or module held outside PyTorch's registries, with the container that holds it."""
     for prefix, module in model.named_modules(prefix=type(model).__name__):
-        for name, value in {**vars(module), **module._buffers}.items():
+        own = dict(module.named_parameters(recurse=False))
+        for name, value in {**vars(module), **buffer_table(module)}.items():
             # Weight norm, spectral norm and pruning recompute their attribute before each call.
-            recomputed = f"{name}_g" in module._parameters or f"{name}_orig" in module._parameters
+            recomputed = f"{name}_g" in own or f"{name}_orig" in own
             if name not in _MODULE_INTERNALS and not recomputed:
                 yield from _contents(f"{prefix}.{name}", None, value, depth=3)
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import gather_object
@@ -28,14 +29,16 @@ class StepGuard:
 
     def __init__(self, model: nn.Module, accelerator: Accelerator, count: SkipCount, limit: int) -> None:
         self._accelerator, self._count, self._limit = accelerator, count, limit
-        self._buffers = BufferBackup(model)
+        self._model, self._buffer_backup = model, BufferBackup(model)
+        self._running_loss: tuple[Tensor, Tensor] | None = None
         self._losses: list[Tensor] = []
         self._verdicts: Counter[bool] = Counter()
         self._logged_verdicts: Counter[bool] = Counter()
 
-    def begin_step(self) -> None:
-        self._losses = []
-        self._buffers.save()
+    def begin_step(self, running_loss: Tensor) -> None:
+        """Note what a skipped step must put back. `running_loss` is the sum that the logged loss is taken from."""
+        self._losses, self._running_loss = [], (running_loss, running_loss.clone())
+        self._buffer_backup.save()
 
     def add_loss(self, loss: Tensor) -> None:
         self._losses.append(loss)
@@ -53,9 +56,14 @@ class StepGuard:
             self._count.in_a_row = 0
         return healthy
 
-    def skip(self, step: int, cause: str) -> None:
-        """Put the buffers back, then warn, or stop the run. `cause` is what this process saw, if anything."""
-        self._buffers.restore()
+    def skip(self, step: int, cause: str, optimizer: Any) -> None:
+        """Undo the step, then warn, or stop the run. `cause` is what this process saw, if anything."""
+        # An optimizer leaves a parameter without a gradient alone: no decay, no momentum and no count.
+        self._model.zero_grad()
+        optimizer.zero_grad()
+        self._buffer_backup.restore()
+        if self._running_loss:
+            self._running_loss[0].copy_(self._running_loss[1])
         self._count.total += 1
         self._count.in_a_row += 1
         causes = dict.fromkeys(text.rstrip(".") for text in gather_object([cause]) if text)
@@ -68,14 +76,16 @@ class StepGuard:
         if self._accelerator.is_local_main_process:
             logger.warning(f"Skipped step {step} as non-finite ({self._count.total} so far). {why}.")
 
-    def logged_loss(self, mean: float) -> float:
-        """Turn a mean over the steps since the last log, where a skipped one added 0, into that of the others."""
-        recent, self._logged_verdicts = self._verdicts - self._logged_verdicts, self._verdicts.copy()
-        return _mean_of_healthy(mean, recent)
-
-    def run_loss(self, mean: float) -> float:
-        """As `logged_loss`, for the mean over this call of `train`."""
-        return _mean_of_healthy(mean, self._verdicts)
+    def correct_logs(self, logs: dict[str, float]) -> None:
+        """Turn the logged means, to which each skipped step added 0, into those of the other steps."""
+        # A user's own `log({"loss": ...})` comes without a learning rate.
+        if "loss" in logs and "learning_rate" in logs:
+            recent, self._logged_verdicts = self._verdicts - self._logged_verdicts, self._verdicts.copy()
+            logs["loss"] = _mean_of_healthy(logs["loss"], recent)
+        if "train_loss" in logs:
+            logs["train_loss"] = _mean_of_healthy(logs["train_loss"], self._verdicts)
+        if self._count.total and ("loss" in logs or "train_loss" in logs):
+            logs["skipped_steps"] = self._count.total
 
     def _loss_is_finite(self) -> bool:
         # A user's own `training_step` reports no loss here, and is judged by its gradient.

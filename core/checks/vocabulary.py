@@ -1,13 +1,12 @@
 """Token ids that the model doesn't have, which on a GPU would only show as a device-side assert."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
 
-from ...errors import DataError
+from ...collators.columns import RowError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
 
@@ -22,28 +21,21 @@ def vocabulary_sizes(model: Any) -> dict[str, int]:
 
 
 def largest_table(model: nn.Module) -> dict[str, int]:
-    """For a module that doesn't say which embedding reads its tokens: the ids that none of them could read."""
+    """For a module that doesn't say which embedding reads its tokens: a size that none of them exceeds."""
     tables = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
     return {"input_ids": max(tables)} if tables else {}
 
 
-def outside_vocabulary(batch: Batch, sizes: dict[str, int]) -> tuple[str, int] | None:
-    """The first column of `sizes` that has an id beyond its size, and that id."""
+def check_token_ids(batch: Batch, sizes: Mapping[str, int]) -> None:
+    """Raise `RowError` for the first row that has an id beyond the size of its column's vocabulary."""
     for name, size in sizes.items():
-        if isinstance(ids := batch.get(name), Tensor):
-            bad = (ids >= size) | ((ids < 0) & ((ids != IGNORE_INDEX) | (name != "labels")))
-            if bad.any():
-                return name, int(ids[bad][0])
-    return None
-
-
-def vocabulary_error(batch: Batch, sizes: dict[str, int], rows: Iterator[Batch]) -> DataError | None:
-    """The error for a batch with an unknown id. The data set's `rows` are read only then, to name the row."""
-    if (fault := outside_vocabulary(batch, sizes)) is None:
-        return None
-    faults = ((index, outside_vocabulary(row, sizes)) for index, row in enumerate(itertools.islice(rows, 10**6)))
-    where, (name, token) = next(((f"Row {index}", found) for index, found in faults if found), ("A row", fault))
-    return DataError(
-        f"{where} has the token id {token} in {name!r}, but the model's vocabulary has {sizes[name]} entries. Use the "
-        "model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding tokens."
-    )
+        if not isinstance(ids := batch.get(name), Tensor) or not ids.ndim:
+            continue
+        bad = (ids >= size) | ((ids < 0) & ((ids != IGNORE_INDEX) | (name != "labels")))
+        if bad.any():
+            raise RowError(
+                f"has the token id {int(ids[bad][0])} in {name!r}, but the model's vocabulary has {size} entries. Use "
+                "the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding tokens."
+                + (" Mark unsupervised labels with -100." if name == "labels" else ""),
+                int(bad.nonzero()[0, 0]),
+            )

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import IterableDataset
-from transformers import Trainer
+from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 
 from ...losses.base import Batch
@@ -44,8 +45,16 @@ class SizedFilledStream(FilledStream):
         return len(self.stream)  # type: ignore[arg-type]
 
 
-def fill_stream(stream: Any, rows_in_all: int) -> FilledStream:
-    return (SizedFilledStream if has_length(stream) else FilledStream)(stream, rows_in_all)
+def for_each_process(dataset: Any, accelerator: Accelerator, batch_size: int, drop_last: bool) -> Any:
+    """`dataset`, or if it is a stream, one that each process reads for itself."""
+    loading = accelerator.dataloader_config
+    if not isinstance(dataset, IterableDataset) or loading.dispatch_batches:
+        return dataset
+    # Dispatching from one process fails on strings, and on batches padded to different lengths.
+    loading.dispatch_batches = False
+    if accelerator.num_processes == 1 or drop_last:
+        return dataset
+    return (SizedFilledStream if has_length(dataset) else FilledStream)(dataset, rows_in_all(accelerator, batch_size))
 
 
 class CollateMarked:
@@ -58,41 +67,37 @@ class CollateMarked:
         return {**self.collator([each.row for each in marked]), _REAL_ROWS: marked[0].real_rows}
 
 
-def data_parallel_size(trainer: Trainer) -> int:
-    return int(trainer.accelerator.num_processes // trainer.get_tp_size())
-
-
-def rows_in_all(trainer: Trainer, batch_size: int) -> int:
+def rows_in_all(accelerator: Accelerator, batch_size: int) -> int:
     """The rows of one batch, over all processes."""
-    return batch_size if trainer.accelerator.split_batches else batch_size * data_parallel_size(trainer)
+    return batch_size if accelerator.split_batches else batch_size * int(accelerator.num_processes)
 
 
-def without_repeats(trainer: Trainer, batch: Batch, batch_size: int) -> tuple[Batch, bool]:
+def without_repeats(batch: Batch, accelerator: Accelerator, batch_size: int, is_filled: bool) -> tuple[Batch, bool]:
     """The real rows of the batch that the loader has just given, and whether there are any.
 
-    If there are none, one repeated row stays, because every process must take part in the forward pass.
+    If there are none, one repeated row stays, because every process must take part in the forward pass. `is_filled`
+    says whether the loader fills its last batch at all.
     """
-    accelerator, processes = trainer.accelerator, data_parallel_size(trainer)
-    loader = accelerator.gradient_state.active_dataloader
+    loader, processes = accelerator.gradient_state.active_dataloader, accelerator.num_processes
     if processes == 1 or loader is None:
         return batch, True
 
-    full = rows_in_all(trainer, batch_size)
+    full = rows_in_all(accelerator, batch_size)
     if _REAL_ROWS in batch:
         batch = dict(batch)
         real = batch.pop(_REAL_ROWS)
-        loader.remainder = real % full  # so that gathered predictions lose the repeats too
-    elif not loader.end_of_dataloader or trainer.args.dataloader_drop_last:
+        loader.remainder = real % full  # With this, the gathered predictions lose the repeats too.
+    elif not loader.end_of_dataloader or not is_filled:
         return batch, True
     elif isinstance(loader, DataLoaderDispatcher):
         real, full = loader.remainder, count_rows(batch) * processes
-    elif accelerator.even_batches and has_length(loader.dataset) and not _is_rebalanced(trainer):
+    elif accelerator.even_batches and has_length(loader.dataset):
         real = len(loader.dataset) % full or full
     else:
         return batch, True
 
     each = full // processes
-    mine = min(each, real - accelerator.process_index // trainer.get_tp_size() * each)
+    mine = min(each, real - accelerator.process_index * each)
     if mine == each:
         return batch, True
     if count_rows(batch) != each and mine > 0:
@@ -101,6 +106,6 @@ def without_repeats(trainer: Trainer, batch: Batch, batch_size: int) -> tuple[Ba
     return take_rows(batch, max(mine, 1)), mine > 0
 
 
-def _is_rebalanced(trainer: Trainer) -> bool:
-    """That sampler shares out the rows itself, and accelerate adds none."""
-    return bool(getattr(trainer.model, "training", False) and trainer.args.train_sampling_strategy == "batch_rebalance")
+def fills_last_batch(args: TrainingArguments, training: bool) -> bool:
+    # The rebalancing sampler shares out the rows itself, and accelerate adds none.
+    return not (args.dataloader_drop_last or (training and args.train_sampling_strategy == "batch_rebalance"))

@@ -1,97 +1,195 @@
-"""What a trainer adds up between two log entries, and over one evaluation."""
+"""What one pass over an evaluation set adds up, predicts and reports."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object, send_to_device
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import EvalPrediction
+from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from ...errors import SettingError
 from ...losses.base import Batch
-from ...losses.term import Term
+from ...losses.term import IGNORE_INDEX, Per, Term
 from ...metrics.adapters import MetricSet
 from ...metrics.tally import Sums, Tally
 from ..batches import count_rows
-from .step import Window, denominator, numerator
+from .predictions import labels_in, per_row
+from .step import denominator, numerator
 from .terms import SOLE_TERM, term_logs
 
+logger = logging.getLogger(__name__)
 
-class TermLog:
-    """Each term's mean over the steps since the last log entry. Like `loss`, it leaves out skipped steps."""
 
-    def __init__(self) -> None:
-        self._tally = Tally()
-        self._window: Window | None = None
-        self._steps: dict[str, list[Tensor]] = {}
+@dataclass(frozen=True)
+class Request:
+    """What an evaluation is for.
 
-    def follow(self, window: Window | None) -> None:
-        """Count the step that `window` holds, once the next begins."""
-        if self._window is not None and self._window is not window:
-            for name, value in self._window.terms.items():
-                self._steps.setdefault(name, []).extend([] if self._window.skipped else [value])
-            if any(len(values) >= 256 for values in self._steps.values()):
-                self._add_up()
-        self._window = window
+    Attributes:
+        prefix: What the name of each figure starts with.
+        is_prediction: True for `predict`, whose rows may lack the loss's targets.
+        metrics: The trainer's `metrics=`.
+        label_names: The columns that are the labels.
+        chose_labels: Whether the user named them. If so, they win over a trainer's own idea of its labels.
+    """
 
-    def drain(self) -> dict[str, Tensor]:
-        self.follow(None)
-        self._add_up()
-        tally, self._tally = self._tally, Tally()
-        return tally.means(empty=torch.nan)
-
-    def _add_up(self) -> None:
-        # Many steps at once, because a small model's step would feel each of these operations.
-        steps, self._steps = self._steps, {}
-        self._tally.add({name: (torch.stack(v).sum() if v else torch.zeros(()), len(v)) for name, v in steps.items()})
+    prefix: str
+    is_prediction: bool
+    metrics: MetricSet
+    label_names: Sequence[str]
+    chose_labels: bool
 
 
 class Evaluation:
-    """The running sums of one pass over an evaluation set.
+    """The running sums of one pass. Subclasses add the figures and predictions of their kind of model."""
 
-    Args:
-        needs_loss: False for `predict`, whose rows may lack the loss's targets.
-    """
-
-    def __init__(self, needs_loss: bool) -> None:
-        self.needs_loss = needs_loss
+    def __init__(self, request: Request) -> None:
+        self.request, self.batches = request, 0
         self.counts = True
         """False while the batch is only there to keep this process in step with the others."""
-        self.sums = Tally()
-        self.fed_metrics = False
-        self._terms, self._returned = Tally(), Tally()
-        self._weights: dict[str, float] = {}
-        self._last_objective: Tensor | None = None
+        self._built_in, self._losses = Tally(), _Losses()
+        self._fed_metrics = False
+        self._columns: list[str] = []
+        self._gave: tuple[bool, bool] | None = None
+        request.metrics.reset()
+
+    def begin_batch(self, batch: Batch, counts: bool) -> Batch:
+        """Take note of a batch, and return what of it goes on to the model."""
+        self.counts, self._columns, self.batches = counts, list(batch), self.batches + 1
+        return batch
+
+    def can_score(self, batch: Batch) -> bool:
+        """Whether the batch has a loss to compute."""
+        return True
+
+    def add_terms(
+        self, terms: Mapping[str, Term], weights: Mapping[str, float], objective: Tensor, outputs: Any, batch: Batch
+    ) -> None:
+        """Add a batch's terms. This runs inside the engine."""
+        if self.counts:
+            self._losses.add_terms(terms, weights, objective, batch)
+
+    def add_outputs(self, model: nn.Module, loss: Tensor | None, outputs: Any, batch: Batch) -> None:
+        """Add what `compute_loss` returned, whoever wrote it."""
+        if self.counts and loss is not None:
+            self._losses.add_returned(loss, batch)
+        if self.request.metrics and (pair := self.metric_inputs(outputs, batch)) is not None:
+            self._feed(pair)
 
     def add_sums(self, sums: Sums) -> None:
         if self.counts:
-            self.sums.add(sums)
+            self._built_in.add(sums)
 
-    def add_terms(self, terms: Mapping[str, Term], weights: Mapping[str, float], batch: Batch, loss: Tensor) -> None:
-        self._weights.update(weights)
-        self._last_objective = loss
-        if self.counts:
-            self._terms.add({name: (numerator(name, t, batch), denominator(t.per, batch)) for name, t in terms.items()})
+    def for_compute_metrics(self, outputs: Any, batch: Batch, ignore_keys: Sequence[str]) -> tuple[Any, Any]:
+        """The predictions and labels that `predict` and `compute_metrics` receive."""
+        predictions, labels = self.predictions(outputs, batch, ignore_keys)
+        if self.request.chose_labels and (chosen := labels_in(batch, self.request.label_names)) is not None:
+            labels = chosen
+        self._gave = predictions is not None, labels is not None
+        return predictions, labels
 
-    def add_returned(self, loss: Tensor, batch: Batch) -> None:
-        """Count what `compute_loss` returned, if an override made it something other than the terms' objective."""
-        if self.counts and loss is not self._last_objective:
-            rows = count_rows(batch)
-            self._returned.add({SOLE_TERM: (loss.mean() * rows, rows)})
+    def predictions(self, outputs: Any, batch: Batch, ignore_keys: Sequence[str]) -> tuple[Any, Any]:
+        """The predictions and labels of this kind of model, with a row for each example."""
+        return per_row(outputs, count_rows(batch), ignore_keys), labels_in(batch, self.request.label_names)
 
-    def feed(self, metrics: MetricSet, pair: tuple[Any, Any]) -> None:
-        """Give every process's predictions and references to `metrics`."""
-        self.fed_metrics = True
+    def metric_inputs(self, outputs: Any, batch: Batch) -> tuple[Any, Any] | None:
+        """What `metrics=` is fed: predictions and references, as tensors or lists."""
+        predictions, labels = self.predictions(outputs, batch, [])
+        return None if labels is None else (predictions[0] if isinstance(predictions, tuple) else predictions, labels)
+
+    def summarise(self, means: Mapping[str, Tensor]) -> dict[str, float]:
+        """The built-in metrics, from the means of what `add_sums` was given."""
+        return {name: float(mean) for name, mean in means.items()}
+
+    def figures(self, upstream: Mapping[str, float]) -> dict[str, float]:
+        """All the figures, given those of upstream's loop. Every process must call this."""
+        own = self.summarise(means) if (means := self._built_in.means()) else {}
+        own |= self.request.metrics.compute() if self._fed_metrics else {}
+        # `compute_metrics` wins over a built-in metric of the same name.
+        return self._prefixed(own) | dict(upstream) | self._prefixed(self._losses.means())
+
+    def without_labels(self, compute_metrics: Callable[..., Any], output: EvalLoopOutput, by_batch: bool) -> Any:
+        """Upstream calls `compute_metrics` only if there are labels. Call it without them, or say why not."""
+        if self._gave is None or all(self._gave) or self.request.is_prediction:
+            return {}
+        advice = (
+            f"No labels were found under {list(self.request.label_names)}. Name the columns that hold them in "
+            f"label_names. The batches have {', '.join(map(repr, self._columns))}."
+        )
+        if not self._gave[0] or by_batch:
+            cause = advice if self._gave[0] else "The model returns no tensor with a row for each example."
+            logger.warning(f"compute_metrics was not called. {cause}")
+            return {}
+        logger.warning(f"compute_metrics gets label_ids=None. {advice}")
+        prediction = EvalPrediction(output.predictions, None)  # type: ignore[arg-type]
+        try:
+            return self._prefixed(denumpify_detensorize(compute_metrics(prediction)))
+        except (TypeError, AttributeError, ValueError, IndexError) as error:
+            raise SettingError(f"compute_metrics failed with label_ids=None ({error}). {advice}") from error
+
+    def _prefixed(self, figures: Mapping[str, float]) -> dict[str, float]:
+        start = f"{self.request.prefix}_"
+        return {start + name.removeprefix(start): value for name, value in figures.items()}
+
+    def _feed(self, pair: tuple[Any, Any]) -> None:
+        """Give every process's predictions and references to the metrics."""
+        self._fed_metrics = True
         pairs = [pair] if self.counts else []
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             device = pair[0].device if isinstance(pair[0], Tensor) else "cpu"
             pairs = send_to_device(gather_object(send_to_device(pairs, "cpu")), device)
         for predictions, references in pairs:
-            metrics.update(predictions, references)
+            self.request.metrics.update(predictions, references)
 
-    def losses(self, prefix: str) -> dict[str, float]:
-        """The objective and its terms. Every process must call this."""
-        terms, returned = self._terms.means(), self._returned.means()
-        if not terms and not returned:
-            return {}
-        objective = sum(weight * terms[name] for name, weight in self._weights.items() if weight and name in terms)
-        return {f"{prefix}loss": float(returned.get(SOLE_TERM, objective)), **term_logs(terms, prefix)}
+
+class _Losses:
+    """Each term's sum and count over the whole set, divided once."""
+
+    def __init__(self) -> None:
+        self._sums, self._weights = Tally(), dict[str, float]()
+        self._pers: dict[str, Per] = {}
+        self._latest: tuple[Tensor, Tensor | int] | None = None
+
+    def add_terms(self, terms: Mapping[str, Term], weights: Mapping[str, float], total: Tensor, batch: Batch) -> None:
+        self._weights.update(weights)
+        self._pers.update({name: term.per for name, term in terms.items()})
+        sums = {name: (numerator(name, term, batch), denominator(term.per, batch)) for name, term in terms.items()}
+        self._sums.add({f"term {name}": pair for name, pair in sums.items()})
+        is_one_mean = len({term.per for term in terms.values()}) == 1
+        self._latest = total, next(iter(sums.values()))[1] if is_one_mean else count_rows(batch)
+        # As in training, a term that is returned for only some batches is still a mean over them all.
+        counts = {
+            name: value.detach().sum() for name, value in batch.items() if isinstance(value, Tensor) and value.ndim
+        }
+        if isinstance(labels := batch.get("labels"), Tensor):
+            counts["token"] = (labels != IGNORE_INDEX).sum()
+        zero = total.new_zeros(())
+        counts["example"] = zero + count_rows(batch)
+        self._sums.add({f"per {name}": (zero, count) for name, count in counts.items()})
+
+    def add_returned(self, loss: Tensor, batch: Batch) -> None:
+        """An override of `compute_loss` may return something other than the objective of the terms."""
+        loss, rows = loss.mean(), count_rows(batch)
+        objective, count = self._latest or (torch.nan, rows)
+        self._latest = None
+        self._sums.add({"returned": (loss * count, count), "changed": ((loss != objective).float(), 1)})
+
+    def means(self) -> dict[str, float]:
+        named_pers = {name: per for name, per in self._pers.items() if isinstance(per, str)}
+        weights, pers = dict[str, float](), dict[str, str]()
+        for their_weights, their_pers in gather_object([(self._weights, named_pers)]):
+            weights, pers = weights | their_weights, pers | their_pers
+        totals = self._sums.totals()
+
+        def mean(name: str, count_name: str = "") -> float:
+            count = totals.get(count_name, totals[name])[1]
+            return float(totals[name][0] / count) if count else 0.0
+
+        terms = {name: mean(f"term {name}", f"per {pers.get(name)}") for name in weights}
+        if "returned" in totals and mean("changed"):
+            return {SOLE_TERM: mean("returned"), **term_logs(terms)}
+        objective = sum(weight * terms[name] for name, weight in weights.items() if weight)
+        return {SOLE_TERM: objective, **term_logs(terms)} if terms else {}

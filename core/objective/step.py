@@ -1,10 +1,14 @@
 """From a term's values to its share of an optimizer step."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
+from ...collators.columns import collate_column
 from ...errors import LossError
 from ...losses.base import Batch
 from ...losses.precision import widened
@@ -23,11 +27,14 @@ def weights_of(per: Per, batch: Batch) -> Tensor:
     if callable(per):
         return per(batch)
     column = "labels" if per == "token" else per
-    if not isinstance(weights := batch.get(column), Tensor):
-        found = f"it is a {type(weights).__name__}" if column in batch else f"it has {', '.join(map(repr, batch))}"
+    weights = batch.get(column)
+    if isinstance(weights, list):
+        weights = collate_column(column, weights, IGNORE_INDEX if per == "token" else 0)
+    if not isinstance(weights, Tensor):
+        found = "its values aren't all numbers" if column in batch else f"it has {', '.join(map(repr, batch))}"
         raise LossError(
             f"A term with per={per!r} needs a numeric column {column!r} in the batch, but {found}. Denominators are "
-            "counted before the model runs, so add the column in the data set or the collator."
+            "counted before the model runs, so add the column in the data set, the collator or prepare_batch."
         )
     return weights != IGNORE_INDEX if per == "token" else weights
 
@@ -47,7 +54,7 @@ def numerator(name: str, term: Term, batch: Batch) -> Tensor:
                 "Keep the batch dimension first, or give the term a per= that fits its shape."
             )
         return values.sum() if values.ndim == 1 else values.mean() * rows
-    weights = weights_of(term.per, batch)
+    weights = weights_of(term.per, batch).to(values.device)
     if values.shape != weights.shape:
         raise LossError(
             f"The term {name!r} has shape {tuple(values.shape)}, but per={term.per!r} needs {tuple(weights.shape)}. "
@@ -65,34 +72,80 @@ def _divide(total: Tensor, count: Tensor | int) -> Tensor:
     return total * torch.where(count != 0, count.to(total.dtype).reciprocal(), 0)
 
 
-class Window:
+class Step:
     """The micro-batches of one optimizer step, and the denominators that span them.
 
     Args:
         batches: The micro-batches that carry weight.
-        across_processes: Averages a count over the processes, as the engine will average their gradients.
+        accelerator: With one, counts are averaged over its processes, as the engine will average their gradients.
+
+    Attributes:
+        ends_with_filler: Whether a last micro-batch of repeated rows follows, which keeps this process in step.
+        terms: Each term's value in this step so far.
     """
 
-    def __init__(self, batches: Sequence[Batch], across_processes: Callable[[Tensor | int], Tensor | int]) -> None:
-        self.batches = batches
-        self._across_processes = across_processes
-        self._denominators: dict[Per, Tensor | int] = {}
+    def __init__(self, batches: list[Batch], accelerator: Accelerator | None = None) -> None:
+        self.batches, self.ends_with_filler = batches, False
         self.terms: dict[str, Tensor] = {}
-        """Each term's value in this step so far."""
-        self.skipped = False
+        self._accelerator = accelerator if accelerator and accelerator.num_processes > 1 else None
+        self._own_counts: dict[Per, Tensor | int] = {}
+        self._denominators: dict[Per, Tensor | int] = {}
+        self._seen: list[Batch] = []
+
+    @property
+    def size(self) -> int:
+        return len(self.batches) + self.ends_with_filler
+
+    def add(self, batch: Batch, counts: bool) -> None:
+        self.batches += [batch] if counts else []
+        self.ends_with_filler = not counts
+
+    def follow(self, batch: Batch) -> None:
+        """Note the micro-batch that is about to run. An override may have made it from the one that was loaded."""
+        if self.size == len(self.batches) == 1:
+            self.batches = [batch]
+
+    def counts_now(self, accelerator: Accelerator) -> bool:
+        """Whether the running micro-batch carries weight. Only the last of a step can be a filler."""
+        return not (self.ends_with_filler and accelerator.sync_gradients)
 
     def shares(self, terms: Mapping[str, Term], batch: Batch, counts: bool = True) -> dict[str, Tensor]:
         """What one micro-batch adds to each term. That is zero, but still in the graph, if it doesn't count."""
+        batches = self.batches
+        if self.size == 1:
+            # With no other micro-batch to wait for, the rows are counted as the loss sees them, whatever changed.
+            self._own_counts, self._denominators = {}, {}
+            batches = [batch] if batches and count_rows(batch) == count_rows(batches[0]) else batches
+        if counts and batches is self.batches:
+            self._seen.append(batch)
+        if self._accelerator and not self._denominators:
+            # Every process counts these two, so a term may be returned on only some of them.
+            self._count(["example", _labelled], batches)
         shares = {}
         for name, term in terms.items():
-            total = numerator(name, term, batch)
-            if term.per not in self._denominators:
-                local = sum(denominator(term.per, each) for each in self.batches)
-                self._denominators[term.per] = self._across_processes(local)
-            shares[name] = _divide(total, self._denominators[term.per] if counts else 0)
+            total, per = numerator(name, term, batch), _labelled if term.per == "token" else term.per
+            if per not in self._denominators:
+                self._count([per], batches)
+            shares[name] = _divide(total, self._denominators[per] if counts else 0)
             value = shares[name].detach()
             self.terms[name] = self.terms[name] + value if name in self.terms else value
         return shares
+
+    def check_counts(self) -> None:
+        """Raise `LossError` if the batches that the loss saw don't add up to the denominators that it was given."""
+        if not self._seen:
+            return
+        for per, counted in self._own_counts.items():
+            seen = float(sum(denominator(per, batch) for batch in self._seen))
+            # An override may also run each micro-batch several times.
+            allowed = (float(counted), float(counted) * len(self._seen) / len(self.batches))
+            if not any(math.isclose(seen, each, rel_tol=1e-5) for each in allowed) and math.isfinite(seen):
+                what = {"example": "rows", _labelled: "labels"}.get(per, f"weights in {getattr(per, '__name__', per)}")
+                raise LossError(
+                    f"This step's batches had {allowed[0]:g} {what} when they were counted, but {seen:g} when the loss "
+                    "saw them, so its mean would be wrong. Change rows, labels and masks in prepare_batch(model, "
+                    "batch), which runs before they are counted."
+                )
 
     def non_finite_cause(self) -> str:
         """Where this step's NaN or infinity came from, as far as this process can see."""
@@ -110,3 +163,19 @@ class Window:
                 "where it is masked: pass it through torch.nan_to_num before it enters the model or the formula."
             )
         return cause
+
+    def _count(self, pers: list[Per], batches: list[Batch]) -> None:
+        counts: Any = [sum(denominator(per, batch) for batch in batches) for per in pers]
+        self._own_counts.update(zip(pers, counts, strict=True))
+        if self._accelerator:
+            own = [torch.as_tensor(count, dtype=torch.float32, device=self._accelerator.device) for count in counts]
+            counts = self._accelerator.gather(torch.stack(own)[None]).mean(0)
+        self._denominators.update(zip(pers, counts, strict=True))
+
+
+def _labelled(batch: Batch) -> Tensor:
+    """The weights of `per="token"`, for a batch that may have no labels."""
+    try:
+        return weights_of("token", batch)
+    except LossError:
+        return torch.zeros(())

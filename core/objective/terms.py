@@ -1,4 +1,4 @@
-"""The weighted sum of terms, and the terms of a model that brings its own loss."""
+"""The weighted sum of terms."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,19 +7,24 @@ import torch
 from torch import Tensor
 
 from ...errors import LossError
-from ...losses.base import Batch
-from ...losses.term import Per, Term
-from .step import weights_of
+from ...metrics.tally import Tally
+from ..upstream.tensors import tree_flatten
 
 SOLE_TERM = "loss"
 """The name of a term that was returned alone. It isn't logged beside the objective."""
 
 
-class NoLossError(LossError):
-    """The model returned no loss, and none was given. `predict` goes on without one."""
+def objective(
+    shares: Mapping[str, Tensor], weights: Mapping[str, float], outputs: Any, trains: bool, check: bool
+) -> Tensor:
+    """The weighted sum of `shares`. If it `trains`, it has a graph, and with `check` so must each of its terms."""
+    if trains and check:
+        _require_gradients(shares, weights)
+    loss = _weighted_sum(shares, weights)
+    return _with_graph(loss, outputs) if trains and not loss.requires_grad else loss
 
 
-def weighted_sum(shares: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
+def _weighted_sum(shares: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
     """A term of weight 0 is left out, so that a NaN in something that is only logged does no harm."""
     parts = [share if weights[name] == 1 else weights[name] * share for name, share in shares.items() if weights[name]]
     # At the start of a warm-up every weight may be 0, and the backward pass still needs a graph.
@@ -27,7 +32,15 @@ def weighted_sum(shares: Mapping[str, Tensor], weights: Mapping[str, float]) -> 
     return sum(parts[1:], parts[0])
 
 
-def require_gradients(shares: Mapping[str, Tensor], weights: Mapping[str, float]) -> None:
+def _with_graph(loss: Tensor, outputs: Any) -> Tensor:
+    """A constant loss, for a micro-batch that the formula doesn't apply to, as one that backward can start from."""
+    parts = [outputs.log_probs] if hasattr(outputs, "token_shape") else tree_flatten(outputs)[0]
+    # The sum of no elements is 0 even where the outputs aren't finite.
+    zeros = [part.flatten()[:0].sum() for part in parts if isinstance(part, Tensor) and part.requires_grad]
+    return sum(zeros, loss.to(zeros[0].device)) if zeros else loss.requires_grad_()
+
+
+def _require_gradients(shares: Mapping[str, Tensor], weights: Mapping[str, float]) -> None:
     for name, share in shares.items():
         # A formula may well return a constant zero for a batch that it doesn't apply to.
         if weights[name] and not share.requires_grad and share != 0:
@@ -38,23 +51,30 @@ def require_gradients(shares: Mapping[str, Tensor], weights: Mapping[str, float]
             )
 
 
-def own_loss(outputs: Any) -> Tensor | None:
-    """The loss in a model's output: the entry `loss`, or a scalar that comes first or alone."""
-    if isinstance(outputs, Mapping) or hasattr(outputs, "loss"):
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs.loss
-        return loss if isinstance(loss, Tensor) else None
-    first = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
-    return first if isinstance(first, Tensor) and first.ndim == 0 else None
+def term_logs(values: Mapping[str, Any]) -> dict[str, float]:
+    return {f"{name}_loss": float(value) for name, value in values.items() if name != SOLE_TERM}
 
 
-def mean_as_term(mean: Tensor, per: Per, batch: Batch) -> Term:
-    """A mean that was already taken over this batch, as a term that weighs it by the batch's count."""
-    return Term(mean if per == "example" else mean.expand(weights_of(per, batch).shape), per)
+class TermLog:
+    """Each term's mean over the steps since the last log entry. Like `loss`, it leaves out skipped steps."""
 
+    def __init__(self) -> None:
+        self._tally = Tally()
+        self._steps: dict[str, list[Tensor]] = {}
 
-def has_token_labels(batch: Batch) -> bool:
-    return isinstance(labels := batch.get("labels"), Tensor) and labels.dtype == torch.long
+    def add(self, terms: Mapping[str, Tensor], skipped: bool) -> None:
+        for name, value in terms.items():
+            self._steps.setdefault(name, []).extend([] if skipped else [value])
+        if any(len(values) >= 256 for values in self._steps.values()):
+            self._add_up()
 
+    def drain(self) -> dict[str, float]:
+        """The entries for the log. Every process must call this."""
+        self._add_up()
+        tally, self._tally = self._tally, Tally()
+        return term_logs(tally.means(empty=torch.nan))
 
-def term_logs(values: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    return {f"{prefix}{name}_loss": float(value) for name, value in values.items() if name != SOLE_TERM}
+    def _add_up(self) -> None:
+        # Many steps are added at once, because a small model's step would feel each of these operations.
+        steps, self._steps = self._steps, {}
+        self._tally.add({name: (torch.stack(v).sum() if v else torch.zeros(()), len(v)) for name, v in steps.items()})

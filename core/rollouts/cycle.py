@@ -1,51 +1,133 @@
-"""The micro-batches that one round of generation is split into: their grouping, and their place in a checkpoint."""
+"""One round of generation, and the cycle of micro-batches that train on it."""
 
+import logging
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
+from torch import Tensor
 
+from ...collators.columns import pad
 from ...errors import CheckpointError
+from ..sampling.tokens import Completions
+from .rows import Prompts
+
+logger = logging.getLogger(__name__)
 
 MicroBatch = dict[str, Any]
 
-# Each row's place in its generation batch. It goes through TRL's shuffling and splitting with the row.
+# These columns go through TRL's shuffling and splitting, and through any override's, with their rows.
 PLACE = "trainersmith.place"
+ROUND = "trainersmith.round"
+SAMPLED = "trainersmith.sampled_log_probs"
 
 _FORMAT_VERSION = 1
 
 
-def with_groups_together(
-    whole: MicroBatch, micro_batches: Sequence[MicroBatch], steps: Sequence[Hashable]
-) -> list[MicroBatch]:
-    """Deal the rows of `whole` out again in their first order, but only among micro-batches with the same `steps`."""
-    dealt: list[MicroBatch] = [{} for _ in micro_batches]
+@dataclass
+class Round:
+    """This process's prompts in one round of generation.
+
+    Attributes:
+        number: What tells it from the other rounds of a run.
+        first_turn: What was sampled before any tool call.
+    """
+
+    prompts: Prompts
+    number: int
+    first_turn: Completions | None = None
+
+    def marked(self, scored: MicroBatch) -> MicroBatch:
+        """TRL's scored completions, with where each came from and its log-probabilities at sampling, or NaN."""
+        count, width = scored["completion_ids"].shape
+        known = (self.first_turn and self.first_turn.log_probs) or [[]] * count
+        sampled = torch.tensor([(row + [torch.nan] * width)[:width] for row in known])
+        places = torch.arange(count, device=scored["completion_ids"].device)
+        sampled = scored.get("sampling_per_token_logps", sampled.to(places.device))
+        return scored | {PLACE: places, ROUND: torch.full_like(places, self.number), SAMPLED: sampled}
+
+    def rows_of(self, batch: MicroBatch | None) -> tuple[list[dict[str, Any]], list[int]]:
+        """The data set's row and the group of each completion in `batch`, or in the whole round.
+
+        Both are empty where they aren't known, as for completions that an override kept from an earlier round.
+        """
+        rows, groups = self.prompts.rows, self.prompts.groups
+        if batch is None:
+            return rows, groups
+        if PLACE not in batch or (ROUND in batch and (batch[ROUND] != self.number).any()):
+            return [], []
+        places = batch[PLACE].tolist()
+        return [rows[place] for place in places], [groups[place] for place in places]
+
+
+def optimizer_steps(start: int, args: Any) -> list[tuple[int, ...]]:
+    """For each micro-batch of a cycle, the optimizer steps that it will be part of.
+
+    The cycle begins `start` micro-batches after the running step did.
+    """
+    size, accumulation = args.steps_per_generation, args.gradient_accumulation_steps
+    passes = range(start, start + size * args.num_iterations, size)
+    return [tuple((first + index) // accumulation for first in passes) for index in range(size)]
+
+
+def with_groups_together(micro_batches: list[MicroBatch], steps: Sequence[Hashable]) -> list[MicroBatch]:
+    """Deal the rows out again in their first order, so that a prompt's completions share its forward pass.
+
+    Rows move only among micro-batches with the same `steps`, and only if every column is a tensor that can follow.
+    """
+    first = micro_batches[0]
+    rows = len(first.get(PLACE, ()))
+    columns = [name for name, value in first.items() if value is not None and getattr(value, "ndim", 1) > 0]
+    if not rows or not all(isinstance(first[name], Tensor) and len(first[name]) == rows for name in columns):
+        return micro_batches
+    # TRL has cut each micro-batch to its own longest completion, so they are padded to one width again.
+    whole = {name: pad([batch[name] for batch in micro_batches]).flatten(0, 1) for name in columns}
+    dealt = [dict(batch) for batch in micro_batches]
     for step in set(steps):
         members = [index for index, each in enumerate(steps) if each == step]
-        places = torch.cat([micro_batches[index][PLACE] for index in members]).sort().values
-        for index, rows in zip(members, places.chunk(len(members)), strict=True):
-            dealt[index] = {name: value[rows] if value.ndim else value for name, value in whole.items()}
+        own = torch.cat([torch.arange(index * rows, (index + 1) * rows) for index in members]).to(first[PLACE].device)
+        for index, chosen in zip(members, own[whole[PLACE][own].argsort(stable=True)].split(rows), strict=True):
+            dealt[index] |= {name: values[chosen] for name, values in whole.items()}
     return dealt
 
 
-def save_cycle(folder: Path, process: int, step: int, micro_batches: Sequence[MicroBatch], layout: list[int]) -> None:
+def save_cycle(folder: Path, step: int, micro_batches: list[MicroBatch] | None, args: Any) -> None:
     """Write this process's place in the cycle, with the micro-batches if any are still to be trained on."""
-    state = {"format_version": _FORMAT_VERSION, "step": step, "micro_batches": list(micro_batches), "layout": layout}
-    torch.save(state, _file(folder, process))
+    left = micro_batches if micro_batches and _is_within_cycle(step, args) else []
+    state = {"format_version": _FORMAT_VERSION, "step": step, "micro_batches": left, "layout": _layout(args)}
+    torch.save(state, _file(folder, args))
 
 
-def load_cycle(
-    folder: Path, process: int, layout: list[int], device: torch.device
-) -> tuple[int, list[MicroBatch]] | None:
-    """What `save_cycle` wrote, or None if it wrote nothing for this `layout` of batches and processes."""
-    if not (path := _file(folder, process)).exists():
-        return None
-    state = torch.load(path, map_location="cpu" if device.type == "cpu" else device, weights_only=True)
-    if state["format_version"] > _FORMAT_VERSION:
-        raise CheckpointError(f"{path} was written by a newer trainersmith. Upgrade to resume from it.")
-    return (state["step"], state["micro_batches"]) if state["layout"] == layout else None
+def load_cycle(folder: Path, step: int, args: Any) -> tuple[int, list[MicroBatch] | None]:
+    """The place in the cycle and its micro-batches. `step` is the place to go on from where none was saved."""
+    path, state = _file(folder, args), None
+    if path.exists():
+        state = torch.load(path, map_location="cpu" if args.device.type == "cpu" else args.device, weights_only=True)
+        if state["format_version"] > _FORMAT_VERSION:
+            raise CheckpointError(f"{path} was written by a newer trainersmith. Upgrade to resume from it.")
+    fits = state is not None and state["layout"] == _layout(args)
+    if not args.ignore_data_skip and all(gather_object([fits])) and state is not None:
+        return state["step"], state["micro_batches"]
+    if not _is_within_cycle(step, args):
+        return step, []  # With no buffer at all, TRL would guess the step, wrongly after an epoch's short last one.
+    logger.warning(
+        f"{folder} was saved in the middle of a generation cycle, and has no completions for these batch sizes and "
+        "processes. They are sampled again, so the run won't continue exactly."
+    )
+    return step, None
 
 
-def _file(folder: Path, process: int) -> Path:
-    return folder / f"generation_cycle_{process}.pt"
+def _is_within_cycle(step: int, args: Any) -> bool:
+    return bool(step % (args.steps_per_generation * args.num_iterations))
+
+
+def _layout(args: Any) -> list[int]:
+    sizes = args.per_device_train_batch_size, args.steps_per_generation, args.num_iterations
+    return [args.world_size, args.num_generations, *sizes]
+
+
+def _file(folder: Path, args: Any) -> Path:
+    return folder / f"generation_cycle_{args.process_index}.pt"

@@ -18,21 +18,20 @@ _MEANS_OVER_TOKENS = ("kl", "entropy", "logprob_gap", "clip_ratio/")
 _LOSSES_OVER_ALL_TOKENS = ("dapo", "cispo", "vespo")
 
 
-class Evaluation:
+class RolloutEvaluation:
     """One pass over `rows` completions, `math.inf` for a stream, as seen by one of `processes`."""
 
     def __init__(self, rows: float, process: int, processes: int) -> None:
         self._rows_left, self._process, self._processes = rows, process, processes
         self._loss = Tally()
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        # Of the current batch: this process's rows and tokens, all real rows, and what each mean is over.
+        # These describe the current batch: this process's rows and tokens, and the real rows of all processes.
         self._rows = self._tokens = self._real = 0
         self._mean_length: float | None = None
         self._counts: dict[str, float] = {}
 
     def begin_batch(self, rows: int) -> None:
         self._rows, self._real = rows, int(min(rows * self._processes, self._rows_left))
-        self._rows_left -= self._real
 
     @property
     def _own_real_rows(self) -> int:
@@ -55,6 +54,7 @@ class Evaluation:
 
     def end_batch(self, loss: Tensor, loss_type: str, metrics: dict[str, list[float]]) -> None:
         """Undo the divisions in this process's loss and in TRL's `metrics`, which are taken out."""
+        self._rows_left -= self._real
         if loss_type in _LOSSES_OVER_ALL_TOKENS:
             self._loss.add({"loss": (loss * self._counts["tokens"] / self._processes, self._tokens)})
         elif loss_type == "bnpo":

@@ -1,27 +1,48 @@
 """The gap between the log-probabilities at sampling and in the loss, which is 0 when both see one function."""
 
-from collections.abc import Sequence
+import logging
 
 import torch
-from torch import Tensor
+from accelerate import Accelerator
+from torch import Tensor, nn
 
-from .cycle import MicroBatch
+from ..sampling.tokens import is_full_precision
+from .cycle import SAMPLED, MicroBatch
 
-SAMPLED = "trainersmith.sampled_log_probs"
-
-
-def padded_log_probs(rows: Sequence[Sequence[float] | None], like: Tensor) -> Tensor:
-    """The sampler's log-probabilities in the shape of `like`, NaN where they aren't known."""
-    width = like.shape[1]
-    known = [list(row or ())[:width] for row in rows]
-    return torch.tensor([row + [torch.nan] * (width - len(row)) for row in known], device=like.device)
+logger = logging.getLogger(__name__)
 
 
-def gap_sum_and_count(batch: MicroBatch, log_probs: Tensor) -> Tensor:
-    """The absolute gap summed over the tokens where it is known, and their number."""
-    if SAMPLED not in batch or log_probs.shape != batch["completion_mask"].shape:
+class GapMonitor:
+    """Measures the gap, and warns once if it is too large to be rounding."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def measure(
+        self, batch: MicroBatch, log_probs: Tensor, policy: nn.Module, accelerator: Accelerator, uses_vllm: bool
+    ) -> float | None:
+        """The mean gap over all processes in nats a token, or None where the sampler gave no log-probabilities."""
+        total, count = accelerator.reduce(_sum_and_count(batch, log_probs.detach()), "sum").tolist()
+        if not count:
+            return None
+        gap = float(total / count)
+        # Half precision alone gives a few hundredths.
+        if not self._has_warned and gap > 0.01:
+            self._has_warned = gap > 0.1 or (is_full_precision(policy, accelerator.device) and not uses_vllm)
+            if self._has_warned:
+                logger.warning(
+                    f"logprob_gap is {gap:.3g} nats a token: completions are sampled from another distribution than "
+                    "the policy's forward gives, so the gradient is biased. If the policy has a generate of its own, "
+                    "make it run the same forward, or remove it."
+                )
+        return gap
+
+
+def _sum_and_count(batch: MicroBatch, log_probs: Tensor) -> Tensor:
+    sampled = batch[SAMPLED][:, : log_probs.shape[1]] if SAMPLED in batch else None
+    if sampled is None or not log_probs.shape == sampled.shape == batch["completion_mask"].shape:
         return log_probs.new_zeros(2)
     # TRL scores the old policy exactly when the weights may have moved since sampling.
-    gaps = (batch[SAMPLED][:, : log_probs.shape[1]] - batch.get("old_per_token_logps", log_probs)).abs()
+    gaps = (sampled - batch.get("old_per_token_logps", log_probs)).abs()
     known = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool() & ~gaps.isnan()
     return torch.stack([gaps.where(known, 0).sum(), known.sum()])

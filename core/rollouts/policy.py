@@ -1,17 +1,19 @@
-"""What a policy must provide, and what TRL expects of it besides, which is lent for as long as TRL looks."""
+"""What a policy must provide, and how one is loaded by name."""
 
-import logging
-from collections.abc import Iterator
-from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
-from ...errors import ModelError
+from ...errors import ModelError, SettingError
+from ...models.prompted_files import MANIFEST
+from ...models.prompted_lm import PromptedLM
+from ..forward import model_name
 from ..sampling.forward import accepts
-
-logger = logging.getLogger(__name__)
+from ..sampling.tokens import is_encoder_decoder
+from ..scoring.stock import why_not_stock
 
 
 def check_policy(model: Any, prompt: str, has_tokenizer: bool = True) -> None:
@@ -35,67 +37,40 @@ def check_policy(model: Any, prompt: str, has_tokenizer: bool = True) -> None:
         )
 
 
-def transformers_models(module: nn.Module) -> Iterator[PreTrainedModel]:
-    """The outermost transformers models in `module`."""
-    if isinstance(module, PreTrainedModel):
-        yield module
+def why_trl_cannot_run(model: Any, peft_config: Any = None) -> str | None:
+    """Why TRL's own paths, such as vLLM, would compute another function than the policy does, or None."""
+    adapters = [peft_config, *getattr(model, "peft_config", {}).values()]
+    if any(getattr(adapter, "is_prompt_learning", False) for adapter in adapters):
+        return "it has virtual tokens"
+    if isinstance(model, str):
+        return None
+    if isinstance(model, PromptedLM):
+        return "its prompts are embeddings"
+    return "it is an encoder-decoder" if is_encoder_decoder(model) else why_not_stock(model)
+
+
+def with_model_loaded(given: dict[str, Any], prompt_encoder: nn.Module | None) -> dict[str, Any]:
+    """The trainer's arguments, with the model that they name and, unless they have one, its tokenizer."""
+    name, config = str(given["model"]), given.get("args")
+    trust = {"trust_remote_code": getattr(config, "trust_remote_code", False)}
+    loaded = dict(given)
+    if (Path(name) / MANIFEST).exists():
+        loaded["model"] = PromptedLM.from_pretrained(name, prompt_encoder=prompt_encoder)
     else:
-        for child in module.children():
-            yield from transformers_models(child)
+        kwargs = {"dtype": torch.float32, **trust, **(getattr(config, "model_init_kwargs", None) or {})}
+        if (quantization := loaded.pop("quantization_config", None)) is not None:
+            kwargs["quantization_config"] = quantization
+        loaded["model"] = AutoModelForCausalLM.from_pretrained(name, **kwargs)
+    if given.get("processing_class") is None:
+        loaded["processing_class"] = AutoTokenizer.from_pretrained(name, **trust)
+    return loaded
 
 
-def model_name(model: nn.Module) -> str:
-    """The name or path that the language model inside `model` was loaded by, or ""."""
-    return next((str(inner.name_or_path) for inner in transformers_models(model) if inner.can_generate()), "")
+def with_adapter(lm: Any, peft_config: Any, seed: int) -> nn.Module:
+    import peft
 
-
-def expected_attributes(model: nn.Module) -> dict[str, Any]:
-    """Stand-ins for the attributes that TRL and `Trainer` read from a policy, as far as `model` lacks them."""
-    methods = ("add_model_tags", "get_output_embeddings", "enable_input_require_grads")
-    attributes: dict[str, Any] = {name: _do_nothing for name in methods if not hasattr(model, name)}
-    if not isinstance(getattr(model, "config", None), PreTrainedConfig):
-        attributes["config"] = PreTrainedConfig()
-        attributes["config"].name_or_path = model_name(model)
-    if not isinstance(getattr(model, "generation_config", None), GenerationConfig):
-        inner = (each.generation_config.eos_token_id for each in transformers_models(model) if each.can_generate())
-        attributes["generation_config"] = GenerationConfig(eos_token_id=next(inner, None))
-    return attributes
-
-
-def checkpointing_switches() -> dict[str, Any]:
-    """Stand-ins for the switches that TRL flips around passes without gradients, where they have no effect."""
-    attributes: dict[str, Any] = {}
-    for word in ("activation", "gradient"):
-        attributes |= {f"{word}_checkpointing_{action}": _do_nothing for action in ("enable", "disable")}
-        attributes[f"is_{word}_checkpointing"] = False
-    return attributes
-
-
-def checkpointing_enabler(model: nn.Module) -> dict[str, Any]:
-    """The method with which `Trainer.train` turns activation checkpointing on, for any policy."""
-    attributes = {}
-    for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable"):
-        if _has_prefix_tuning(model):
-            attributes[name] = _skip_checkpointing
-        elif not hasattr(model, name) or not all(m.supports_gradient_checkpointing for m in transformers_models(model)):
-            attributes[name] = partial(_enable_where_supported, model, name)
-    return attributes
-
-
-def _has_prefix_tuning(model: nn.Module) -> bool:
-    adapters = (config for module in model.modules() for config in getattr(module, "peft_config", {}).values())
-    return any(adapter.peft_type in ("PREFIX_TUNING", "CARTRIDGE") for adapter in adapters)
-
-
-def _skip_checkpointing(*_: Any, **__: Any) -> None:
-    logger.warning("Activation checkpointing stays off: it would drop the cache that holds the trained prefix.")
-
-
-def _enable_where_supported(model: nn.Module, method: str, *args: Any, **kwargs: Any) -> None:
-    for inner in transformers_models(model):
-        if inner.supports_gradient_checkpointing:
-            getattr(type(inner), method)(inner, *args, **kwargs)
-
-
-def _do_nothing(*_: Any, **__: Any) -> None:
-    return None
+    if isinstance(lm, peft.PeftModel):
+        raise SettingError("The language model already has an adapter. Leave peft_config= out, or merge it first.")
+    set_seed(seed)
+    adapted: nn.Module = peft.get_peft_model(lm, peft_config)
+    return adapted

@@ -12,6 +12,9 @@ from transformers import TrainerCallback
 
 from ...errors import CheckpointError, ModelError
 from ..modes import evaluating
+from ..upstream.tensors import is_saved_buffer, name_without_wrappers
+
+_OF_THE_POLICY = ("config", "generation_config", "device", "dtype")
 
 
 class FrozenPolicy(nn.Module):
@@ -24,7 +27,7 @@ class FrozenPolicy(nn.Module):
 
     def __init__(self, policy: nn.Module) -> None:
         super().__init__()
-        # Not a submodule: its parameters aren't this module's.
+        # The tuple keeps the policy from becoming a submodule, whose parameters would count as this module's.
         self._policy = (policy,)
         self._copy_new_weights()
         self.eval()
@@ -32,6 +35,14 @@ class FrozenPolicy(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad(), self.swapped_in() as policy, evaluating(policy):
             return policy(*args, **kwargs)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The policy's `generate`, with the reference's weights."""
+        with torch.no_grad(), self.swapped_in() as policy, evaluating(policy):
+            return policy.generate(*args, **kwargs)  # type: ignore[operator]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._policy[0], name) if name in _OF_THE_POLICY else super().__getattr__(name)
 
     @contextmanager
     def swapped_in(self) -> Iterator[nn.Module]:
@@ -71,13 +82,12 @@ class FrozenPolicy(nn.Module):
         tensors: dict[str, Tensor] = dict(policy.named_parameters())
         for prefix, module in policy.named_modules():
             for name, buffer in module.named_buffers(prefix, recurse=False):
-                if buffer.is_floating_point() and name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                if buffer.is_floating_point() and is_saved_buffer(module, name.rpartition(".")[2]):
                     tensors[name] = buffer
-        # Engines and checkpointing wrappers add levels to the names.
-        return {".".join(p for p in name.split(".") if p not in _WRAPPERS): value for name, value in tensors.items()}
+        return {name_without_wrappers(name): value for name, value in tensors.items()}
 
     def _copy_new_weights(self) -> None:
-        """Runs again before each use, for parameters that a callback has unfrozen since."""
+        """This runs again before each use, for parameters that a callback has unfrozen since."""
         known = self.state_dict().keys()
         for name, tensor in self._policy_tensors().items():
             if name not in known and (tensor.requires_grad or not isinstance(tensor, nn.Parameter)):
@@ -88,8 +98,10 @@ class FrozenPolicy(nn.Module):
         *path, leaf = name.split(".")
         holder: Any = self
         for part in path:
-            holder = holder._modules.setdefault(part, nn.Module())
-        holder._parameters[leaf] = nn.Parameter(weight, requires_grad=False)
+            if part not in dict(holder.named_children()):
+                holder.add_module(part, nn.Module())
+            holder = holder.get_submodule(part)
+        holder.register_parameter(leaf, nn.Parameter(weight, requires_grad=False))
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each weight beside the policy's, as local tensors of one type to change in place."""
@@ -110,9 +122,6 @@ class FrozenPolicy(nn.Module):
             held = theirs.clone()
             theirs.copy_(own)
             own.copy_(held)
-
-
-_WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
 
 
 def _local(tensor: Tensor) -> Tensor:

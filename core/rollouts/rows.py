@@ -5,11 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from torch import Tensor
+from transformers import GenerationConfig
 
-from ...errors import DataError
+from ...collators.columns import RowError, pad
+from ...errors import DataError, LossError, ModelError, SettingError
+from ..checks.vocabulary import check_token_ids, vocabulary_sizes
 from ..positions import context_length
+from ..sampling.own_generate import through_first_eos, token_lists
 
 ROW_NUMBER = "trainersmith.row"
 
@@ -55,7 +60,7 @@ def as_row(row: Any, number: int) -> Mapping[str, Any]:
 
 
 def dataset_for_trl(dataset: Any) -> Any:
-    """What TRL's constructor is shown: it takes only `datasets` types, and reads the first prompt."""
+    """The data set to give TRL's constructor, which takes only `datasets` types and reads the first prompt."""
     if dataset is None or isinstance(dataset, IterableDataset) or (isinstance(dataset, Dataset) and len(dataset)):
         return dataset
     if isinstance(dataset, Mapping | torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
@@ -93,20 +98,66 @@ class Prompts:
         return f"row {self._numbers[place]} of {self._dataset_name}"
 
 
-def check_tokens(model: Any, prompt_ids: Sequence[Sequence[int]], prompts: Prompts) -> None:
-    """Name the first row whose tokens `model` can't continue."""
-    table = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
-    vocabulary, positions = getattr(table, "num_embeddings", math.inf), context_length(model, strict=True) or math.inf
-    for place, ids in enumerate(prompt_ids):
-        if not ids:
-            problem = "has no tokens. Give it text, or the tokenizer's BOS token"
-        elif max(ids) >= vocabulary:
-            problem = f"has the token id {max(ids)}, outside the model's {vocabulary}. Call resize_token_embeddings"
-        elif len(ids) >= positions:
-            problem = f"has {len(ids)} tokens, which leaves no room in the model's context of {positions}. Shorten it"
-        else:
-            continue
-        raise DataError(f"The prompt in {prompts.describe(place)} {problem}.")
+def check_sizes(rows: int, args: Any, group_size: int, training: bool) -> None:
+    """Raise unless the prompts fill a round of training, or an evaluation batch holds whole groups."""
+    if training and rows < (needed := args.generation_batch_size // group_size):
+        raise DataError(
+            f"train_dataset has {rows} prompts, but each round of generation takes {needed}: generation_batch_size "
+            f"{args.generation_batch_size} over num_generations {group_size}. Add prompts, lower the batch size or "
+            "the accumulation, or raise num_generations."
+        )
+    if not training and (size := args.per_device_eval_batch_size * args.world_size) % group_size:
+        raise SettingError(
+            f"An evaluation batch has {size} rows, which isn't a whole number of groups of {group_size}. Change "
+            "per_device_eval_batch_size or num_generations_eval."
+        )
+
+
+def left_padded_prompts(
+    model: Any, ids: list[list[int]], prompts: Prompts | None, pad_token_id: int, device: torch.device
+) -> dict[str, Tensor]:
+    """The model's inputs. It names the first of `prompts` that `model` can't continue."""
+    rows = [torch.tensor(row, dtype=torch.long) for row in ids]
+    masks = [torch.ones_like(row) for row in rows]
+    if prompts is not None:
+        try:
+            check_token_ids({"input_ids": pad(rows)}, vocabulary_sizes(model))
+            _check_lengths(ids, context_length(model, strict=True) or math.inf)
+        except RowError as error:
+            raise DataError(f"The prompt in {prompts.describe(error.row or 0)} {error.problem}") from None
+    return {"input_ids": pad(rows, pad_token_id, "left").to(device), "attention_mask": pad(masks, 0, "left").to(device)}
+
+
+def _check_lengths(ids: list[list[int]], context: float) -> None:
+    for place, row in enumerate(ids):
+        if not row:
+            raise RowError("has no tokens. Give it text, or the tokenizer's BOS token.", place)
+        if len(row) >= context:
+            problem = f"has {len(row)} tokens, which leaves no room in the model's context of {context}. Shorten it."
+            raise RowError(problem, place)
+
+
+def completion_ids(returned: Any, count: int, config: GenerationConfig, prompts: Prompts | None) -> list[list[int]]:
+    """What `generate_completions` returned for `count` prompts, each through its first EOS."""
+    ids = [through_first_eos(row, config) for row in token_lists(returned, count, "generate_completions")]
+    if [] in ids:
+        raise ModelError(
+            f"The completion for {prompts.describe(ids.index([])) if prompts else 'a row'} is empty. Return at least "
+            "an EOS. If the policy's generate returns only new tokens, set generate_returns_prompt=False."
+        )
+    return ids
+
+
+def check_rewards(rewards: Tensor, names: Sequence[str], prompts: Prompts, completions: Sequence[Any]) -> None:
+    """Name an infinite reward. `rewards` covers all processes, and the other arguments this one."""
+    if rewards.isinf().any():
+        row, function = rewards.isinf().nonzero()[0].tolist()
+        rows = gather_object([(prompts.describe(place), text) for place, text in enumerate(completions)])
+        raise LossError(
+            f"The reward function {names[function]!r} returned {rewards[row, function].item()} for {rows[row][0]}, "
+            f"with the completion {rows[row][1]!r:.80}. Return a finite number, or None to leave the completion "
+            "unscored."
+        )
 
 
 def runs_of_equal_rows(*tensors: Tensor) -> list[int]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ...losses.term import IGNORE_INDEX
-from .rows import Prompts
 
 
 @dataclass
@@ -23,22 +22,31 @@ class Sequences:
     groups: list[int]
 
     @classmethod
-    def split(
-        cls, ids: Tensor, mask: Tensor, completion_width: int, prompts: Prompts | None, places: Tensor | None
-    ) -> Self:
-        """From whole sequences, which are the rows of `prompts` or those at `places`. Otherwise no row is known."""
+    def split(cls, ids: Tensor, mask: Tensor, completion_width: int, rows: list[Any], groups: list[int]) -> Self:
+        """From whole sequences. If there isn't one of `rows` for each, no row is known."""
         cut = ids.shape[1] - completion_width
-        rows, groups = (prompts.rows, prompts.groups) if prompts else ([], [])
-        if prompts and places is not None:
-            order = places.tolist()
-            rows, groups = [rows[place] for place in order], [groups[place] for place in order]
-        if len(rows) != len(ids):
-            rows, groups = [], []
+        rows, groups = (rows, groups) if len(rows) == len(ids) else ([], [])
         return cls(ids[:, :cut], mask[:, :cut], ids[:, cut:], mask[:, cut:], rows, groups)
 
     @property
     def labels(self) -> Tensor:
         return self.completion_ids.masked_fill(self.completion_mask == 0, IGNORE_INDEX)
+
+    def joined(self) -> dict[str, Any]:
+        """The inputs of a causal model."""
+        return {
+            "input_ids": torch.cat([self.prompt_ids, self.completion_ids], dim=1),
+            "attention_mask": torch.cat([self.prompt_mask, self.completion_mask], dim=1),
+        }
+
+    def for_encoder_decoder(self, start: int) -> dict[str, Any]:
+        shifted = torch.cat([torch.full_like(self.prompt_ids[:, :1], start), self.completion_ids[:, :-1]], dim=1)
+        return {"input_ids": self.prompt_ids, "attention_mask": self.prompt_mask, "decoder_input_ids": shifted}
+
+    def equal_prompts(self) -> Tensor:
+        """A number for each row, which it shares with the rows that have the same prompt."""
+        numbers: Tensor = self.prompt_ids.masked_fill(self.prompt_mask == 0, -1).unique(dim=0, return_inverse=True)[1]
+        return numbers
 
     def chunks(self, size: int) -> Iterator[Self]:
         for start in range(0, len(self.prompt_ids), size):

@@ -13,7 +13,7 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from ...errors import DataError, ModelError
 from ...losses.term import IGNORE_INDEX
-from ..batches import forward_arguments, forward_parameters
+from ..forward import forward_arguments, forward_parameters
 from . import packing
 from .layouts import AsGiven, Layout, Packed, RightPadded, by_length, is_right_padded
 from .outputs import Forward, TokenOutputs, read_logits

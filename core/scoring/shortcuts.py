@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..batches import forward_parameters
+from ..forward import forward_parameters
 from ..modes import evaluating
 from ..upstream.models import attention_implementation, uses_attention_interface
 from .head import LinearHead

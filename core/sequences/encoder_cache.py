@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ...errors import ModelError
-from ..batches import forward_parameters
+from ..forward import forward_parameters
 from ..modes import evaluating
+from ..upstream.tensors import TreeSpec, times_changed, tree_flatten, tree_unflatten
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,13 @@ class EncoderCache:
         self._state: Hashable = None
         self._layout: tuple[TreeSpec, list[bool]] | None = None
         self._is_full = False
+        self._reasons: set[str] = set()
+
+    def pass_over(self, reason: str) -> None:
+        """Say once why a batch runs the encoder itself."""
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            logger.warning(f"The encoder's outputs are no longer cached, because {reason}.")
 
     def __call__(self, encoder: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> Any:
         """What `encoder` returns, without dropout, for right-padded rows. It holds zeros at the padding."""
@@ -62,7 +69,7 @@ class EncoderCache:
 
     def _forget_if_changed(self, encoder: nn.Module, device: torch.device) -> None:
         """Loading a checkpoint, a new model or another precision all change what the encoder would return."""
-        weights = tuple((p.data_ptr(), p._version, p.dtype) for p in encoder.parameters())
+        weights = tuple((p.data_ptr(), times_changed(p), p.dtype) for p in encoder.parameters())
         state = (id(encoder), weights, torch.is_autocast_enabled(device.type))
         if state != self._state:
             self._state, self._rows, self.used_bytes, self._is_full = state, {}, 0, False

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from accelerate import Accelerator
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import Trainer
 
 Result = TypeVar("Result")
 
@@ -24,11 +24,11 @@ def unwrap(model: nn.Module | None) -> nn.Module:
     return module
 
 
-def shards_parameters(trainer: Trainer) -> bool:
+def shards_parameters(accelerator: Accelerator, model: nn.Module | None) -> bool:
     """Whether each call of a layer is a collective, so that every process must make the same calls."""
-    if trainer.is_deepspeed_enabled:
-        return bool(trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
-    return bool(trainer.is_fsdp_enabled or is_sharded_at_load(trainer.model))
+    if (deepspeed := getattr(accelerator.state, "deepspeed_plugin", None)) is not None:
+        return bool(deepspeed.zero_stage == 3)
+    return getattr(accelerator.state, "fsdp_plugin", None) is not None or is_sharded_at_load(model)
 
 
 def inside_forward(model: nn.Module, work: Callable[[nn.Module], tuple[Any, Result]]) -> tuple[Any, Result]:

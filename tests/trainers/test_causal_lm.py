@@ -162,7 +162,7 @@ def test_data_with_no_supervised_token_left_is_an_error(container):
 
 def test_a_token_outside_the_vocabulary_names_its_row():
     rows = [[3, 4, 5]] * 5 + [[3, 999, 5]]
-    with pytest.raises(DataError, match="Row 5 has the token id 999 in 'input_ids'"):
+    with pytest.raises(DataError, match="Row 5 of train_dataset has the token id 999 in 'input_ids'"):
         CausalLMTrainer(tiny.lm(), tiny.arguments(), train_dataset=rows).train()
 
 

@@ -354,5 +354,5 @@ class Bag(nn.Module):
 @pytest.mark.parametrize("build", [bert, Bag])
 def test_a_token_outside_the_vocabulary_names_its_row(build):
     rows = [{"input_ids": [3, token], "label": 0} for token in (4, 5, 999, 6)]
-    with pytest.raises(DataError, match="Row 2 has the token id 999"):
+    with pytest.raises(DataError, match="Row 2 of train_dataset has the token id 999"):
         LossTrainer(build(), tiny.arguments(), train_dataset=rows).train()

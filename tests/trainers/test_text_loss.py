@@ -52,8 +52,11 @@ class Recording:
 class SeeingTokens(TextLossTrainer):
     """Keeps the special tokens in the text, so that a test can recover what was drawn."""
 
-    def _decode(self, tokens):
-        return [TOKENIZER.decode(row) for row in tokens]
+    @property
+    def _format(self):
+        tokens = super()._format
+        tokens.decode = lambda rows: [TOKENIZER.decode(row) for row in rows]
+        return tokens
 
 
 class Bigram(nn.Module):

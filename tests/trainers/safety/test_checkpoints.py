@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoModelForCausalLM, Trainer
 
+from trainersmith import LossTrainer
 from trainersmith.core.checkpoints.manifest import last_whole_checkpoint
 from trainersmith.core.checkpoints.weights import load_weights
 from trainersmith.errors import CheckpointError
-from trainersmith.trainers.safety.mixin import SafeTrainer
 
 import faulty
 import tiny
@@ -33,7 +33,7 @@ def folders():
     return sorted(os.listdir("out"))
 
 
-@pytest.mark.parametrize("writer", [SafeTrainer, Trainer])
+@pytest.mark.parametrize("writer", [LossTrainer, Trainer])
 @pytest.mark.parametrize("damage", [os.remove, truncate])
 @pytest.mark.parametrize("name", FILES)
 def test_a_broken_checkpoint_is_an_error_by_path_and_passed_over_otherwise(writer, damage, name, caplog):
@@ -83,8 +83,8 @@ def test_resuming_weights_alone_warns_that_the_schedule_restarts(caplog):
 def test_a_checkpoint_is_out_of_sight_until_whole_and_the_older_one_goes_after_it():
     seen = []
 
-    class Looks(SafeTrainer):
-        def _save_extra(self, folder):
+    class Looks(LossTrainer):
+        def _save_run_files(self, folder):
             seen.append([name for name in folders() if name.startswith("checkpoint")])
 
     faulty.trained(cls=Looks, save_total_limit=1, **SAVING)
@@ -98,11 +98,96 @@ def test_a_kill_while_replacing_the_only_checkpoint_loses_nothing():
     faulty.assert_identical(faulty.trained(resume=True, **SAVING), whole)
 
 
-def test_a_broken_later_checkpoint_is_rotated_out_before_a_whole_one():
+def write_notes(*names):
+    for name in names:
+        Path("out", name).mkdir(parents=True)
+        Path("out", name, "notes.txt").write_text(name)
+
+
+@pytest.mark.parametrize("best", [False, True])
+def test_rotation_leaves_folders_that_no_trainer_wrote(best):
+    write_notes("checkpoint-2024", "_saving", "checkpoint-2")
+    job = {"eval_data": faulty.rows(4), "eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    faulty.trained(save_total_limit=1, **SAVING, **job if best else {})
+
+    assert sorted(file.read_text() for file in Path("out").glob("*/notes.txt")) == [
+        "_saving",
+        "checkpoint-2",
+        "checkpoint-2024",
+    ]
+    assert len(list(Path("out").glob("*/trainer_state.json"))) == 1
+
+
+@pytest.mark.parametrize("writer", [LossTrainer, Trainer])
+def test_rotation_takes_the_oldest_first_whatever_was_removed_from_the_others(writer):
+    faulty.trained(cls=writer, **SAVING | {"max_steps": 6})
+    Path("out/checkpoint-4/optimizer.pt").unlink()
+    Path("out/checkpoint-2/notes.txt").touch()
+    faulty.trained(resume=True, save_total_limit=3, **SAVING | {"max_steps": 8})
+    assert folders() == ["checkpoint-4", "checkpoint-6", "checkpoint-8"]
+
+
+def test_a_run_that_saves_meanwhile_leaves_this_runs_save_alone():
+    class Interrupted(LossTrainer):
+        def _save_rng_state(self, output_dir):
+            super()._save_rng_state(output_dir)
+            if self.state.global_step == 4:
+                faulty.trained(**SAVING | {"max_steps": 3, "save_steps": 3})
+
+    faulty.trained(cls=Interrupted, **SAVING)
+    assert folders() == ["checkpoint-2", "checkpoint-3", "checkpoint-4"]
+    assert last_whole_checkpoint("out") == Path("out/checkpoint-4")
+
+
+def test_what_a_killed_run_was_writing_is_removed_by_the_next_save():
+    write_notes("_saving-0123456789ab/checkpoint-2")
     faulty.trained(**SAVING)
-    Path("out/checkpoint-99").mkdir()
-    faulty.trained(resume=True, save_total_limit=2, **SAVING | {"max_steps": 6})
-    assert folders() == ["checkpoint-4", "checkpoint-6"]
+    assert folders() == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_a_fresh_run_says_at_its_start_that_the_folder_holds_checkpoints(caplog):
+    faulty.trained(**SAVING)
+    faulty.trained(resume=True, **SAVING)
+    assert "already holds" not in caplog.text
+    said = []
+    faulty.trained(callbacks=[faulty.on("on_train_begin", 0, lambda: said.append(caplog.text))], **SAVING)
+    assert "out already holds checkpoint-4" in said[0]
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "model.safetensors", "rng_state.pth", "trainer_state.json"])
+def test_a_checkpoint_that_is_damaged_at_its_full_size_is_passed_over(name, caplog):
+    whole = faulty.trained(**SAVING)
+    file = Path("out/checkpoint-4", name)
+    content = file.read_bytes()
+    # The end of a safetensors file is numbers, so only a checksum can tell.
+    file.write_bytes(content[:-40] + bytes(40))
+
+    with pytest.raises(CheckpointError, match=f"{name} is damaged"):
+        faulty.trained(resume="out/checkpoint-4", **SAVING)
+    faulty.assert_identical(faulty.trained(resume=True, **SAVING), whole)
+    assert f"checkpoint-4: {name} is damaged" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"rows": 3}, "batch size (2 then, 3 now)"), ({"data": faulty.rows(11)}, "rows (12 then, 11 now)"), ({}, None)],
+)
+def test_resuming_in_the_first_epoch_with_other_sizes_warns(change, named, caplog):
+    faulty.trained(**SAVING)
+    faulty.trained(resume="out/checkpoint-2", **SAVING | change)
+    assert named in caplog.text if named else "won't continue exactly" not in caplog.text
+
+
+def lora_with_norm():
+    model = get_peft_model(tiny.lm(), LoraConfig(target_modules=["q_proj"]))
+    model.base_model.model.model.norm.requires_grad_()
+    return model
+
+
+def test_a_resume_names_trained_weights_that_an_adapters_checkpoint_lacks(caplog):
+    faulty.trained(lora_with_norm(), TEXT, cls=Trainer, **SAVING)
+    faulty.trained(lora_with_norm(), TEXT, resume="out/checkpoint-2", **SAVING)
+    assert "holds an adapter without base_model.model.model.norm.weight" in caplog.text
 
 
 @pytest.mark.parametrize("room", [100_000, 400_000], ids=["in the weights", "in the optimizer"])
@@ -171,11 +256,12 @@ def undeclared_tie():
         lambda: tiny.lm("gpt2"),
         lambda: tiny.lm("mixtral", num_local_experts=2),
         undeclared_tie,
+        lora_with_norm,
         lambda: get_peft_model(tiny.lm(), LoraConfig(target_modules=["q_proj"], lora_dropout=0.2)),
         lambda: get_peft_model(tiny.lm(), PromptEncoderConfig(**VIRTUAL_TOKENS)),
         lambda: get_peft_model(tiny.lm(), PrefixTuningConfig(**VIRTUAL_TOKENS, prefix_projection=True)),
     ],
-    ids=["tied head", "renamed on saving", "undeclared tie", "lora", "p-tuning", "projected prefix"],
+    ids=["tied head", "renamed on saving", "undeclared tie", "lora and a norm", "lora", "p-tuning", "projected prefix"],
 )
 def test_pretrained_models_resume_and_load(build, caplog):
     whole = faulty.trained(build(), TEXT, **SAVING)
@@ -185,7 +271,7 @@ def test_pretrained_models_resume_and_load(build, caplog):
         loaded = AutoModelForCausalLM.from_pretrained("out/checkpoint-4")
         torch.testing.assert_close(loaded.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(fresh.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
-    assert "keys" not in caplog.text
+    assert "keys" not in caplog.text and "adapter without" not in caplog.text
 
 
 class Payload:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from trainersmith.trainers.safety.mixin import SafeTrainer
+from trainersmith import LossTrainer
 
 import faulty
 import tiny
@@ -32,7 +32,7 @@ class Configured(faulty.Regressor):
 @pytest.mark.parametrize("by_init", [False, True])
 def test_a_module_with_a_config_of_its_own_trains_and_keeps_it(config, by_init):
     before, copies = copy.deepcopy(config), []
-    trainer = SafeTrainer(
+    trainer = LossTrainer(
         **({"model_init": lambda: Configured(config)} if by_init else {"model": Configured(config)}),
         args=tiny.arguments(report_to="tensorboard", eval_on_start=True, save_strategy="steps"),
         data_collator=faulty.noisy_collator,

@@ -18,7 +18,7 @@ def test_parallelism_that_splits_or_shares_rows_is_refused(size, message):
     # accelerate accepts such a configuration only among that many GPUs.
     trainer.accelerator.state.parallelism_config = ParallelismConfig(**{size: 2})
     with pytest.raises(SettingError, match=message):
-        check_launch(trainer)
+        check_launch(trainer.model, trainer.accelerator, trainer.args)
 
 
 def test_pipeline_parallelism_is_refused():
@@ -33,4 +33,4 @@ def test_processes_that_were_launched_together_but_run_alone_are_refused(monkeyp
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "0")
     with pytest.raises(SettingError, match=r"started 2 processes.*use_cpu=True"):
-        check_launch(trainer)
+        check_launch(trainer.model, trainer.accelerator, trainer.args)

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from trainersmith import LossTrainer
 from trainersmith.errors import NonFiniteError
-from trainersmith.trainers.safety.mixin import SafeTrainer
 
 import faulty
 
@@ -60,7 +60,7 @@ def test_a_finite_loss_with_a_nan_gradient_is_skipped():
 
 
 def test_several_in_a_row_stop_the_run_and_say_why():
-    class Explains(SafeTrainer):
+    class Explains(LossTrainer):
         def _non_finite_cause(self):
             return "The term 'fit' is NaN."
 

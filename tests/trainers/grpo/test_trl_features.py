@@ -1,9 +1,6 @@
-"""TRL's private interface as `bridge.py` uses it, and TRL's features that pass through it."""
+"""TRL's own features, which must work as they do under `GRPOTrainer`."""
 
-import ast
 import copy
-import inspect
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,54 +12,14 @@ from transformers import (
     LlavaConfig,
     LlavaForConditionalGeneration,
     LlavaProcessor,
-    Trainer,
 )
 from trl import GRPOConfig, GRPOTrainer
 
 from trainersmith import CustomGRPOTrainer
-from trainersmith.trainers.grpo import bridge
 
 import policies
 import tiny
 from policies import PROMPTS, logged, trainer
-
-SIGNATURES = {
-    "_calculate_rewards": "inputs prompts completions completion_ids_list",
-    "_generate_and_score_completions": "inputs",
-    "_generate_single_turn": "prompt_ids images multimodal_fields num_generations has_tool_images",
-    "_get_eval_sampler": "eval_dataset",
-    "_get_per_token_logps_and_entropies": (
-        "model input_ids attention_mask logits_to_keep batch_size compute_entropy compute_aux_loss pixel_values "
-        "image_grid_thw num_images pixel_attention_mask spatial_shapes num_tiles image_sizes token_type_ids "
-        "mm_token_type_ids image_position_ids sampling_mask"
-    ),
-    "_get_train_sampler": "dataset",
-    "_prepare_inputs": "generation_batch",
-    "_set_signature_columns_if_needed": "",
-    "_tokenize_prompts": "prompts",
-}
-ATTRIBUTES = ["_buffered_inputs", "_entropy_bonus_enabled", "_metrics", "_step", "_tokenizer"]
-
-
-def trl_trainer(model=None, **settings):
-    return trainer(model or tiny.lm(), GRPOTrainer, Dataset.from_dict({"prompt": PROMPTS}), GRPOConfig, **settings)
-
-
-def test_the_private_methods_that_are_overridden_have_the_signatures_that_we_know():
-    overridden = [name for name in vars(bridge.Bridge) if name in vars(GRPOTrainer) and name[0] == "_" != name[1]]
-    found = {name: " ".join(list(inspect.signature(getattr(GRPOTrainer, name)).parameters)[1:]) for name in overridden}
-    assert found == SIGNATURES
-    assert set(ATTRIBUTES) <= set(vars(trl_trainer()))
-
-
-def test_no_other_module_touches_what_is_private_to_trl():
-    plain = Trainer(tiny.lm(), tiny.arguments())
-    private = {name for name in dir(trl_trainer()) if name.startswith("_") and not hasattr(plain, name)}
-    for path in set(Path(bridge.__file__).parent.glob("*.py")) - {Path(bridge.__file__)}:
-        for owner in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef)):
-            if owner.name.endswith("Trainer"):
-                names = {getattr(node, "attr", None) or getattr(node, "name", None) for node in ast.walk(owner)}
-                assert not names & private, path.name
 
 
 def assert_trains_as_under_trl(build, rows, arguments=dict, **settings):

@@ -1,0 +1,75 @@
+"""Collators for any module, which also pass on the columns that `Trainer` would remove."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from ...collators.columns import collate_column, columns_of
+from ...collators.tensor import TensorCollator
+from ...errors import DataError
+from ...losses.base import Batch
+from ..forward import forward_parameters
+
+
+def tensor_collator(model: nn.Module, processing_class: Any) -> TensorCollator:
+    """A `TensorCollator` that suits the model's first argument and precision, and the tokenizer's padding."""
+    double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
+    first_input = list(forward_parameters(model))[:1]
+    collator = TensorCollator(columns=[*first_input, "labels"], dtype=torch.float64 if double else None)
+    if isinstance(processing_class, PreTrainedTokenizerBase):
+        collator.pad_token_id = processing_class.pad_token_id or 0
+        collator.padding_side = "left" if processing_class.padding_side == "left" else "right"
+    return collator
+
+
+def as_batch(batch: Any, source: str) -> Batch:
+    if not isinstance(batch, Mapping):
+        raise DataError(f"{source} returned a {type(batch).__name__}. Return the batch as a dict of columns.")
+    return batch
+
+
+class KeepColumns:
+    """Wraps a collator, so that the columns that `Trainer` would have removed reach the loss.
+
+    A collator written for `Trainer` has never seen those columns and may fail on them. It is then given only the
+    ones that `forward` takes, and the others are collated here.
+
+    Args:
+        collator: The collator.
+        expected: The columns that `Trainer` would keep.
+        keep: Whether the other columns stay in the batch. If not, only the collator sees them.
+    """
+
+    def __init__(self, collator: Callable[[Any], Any], expected: Collection[str], keep: bool) -> None:
+        self.collator, self.expected, self.keep = collator, expected, keep
+        self.is_ours = type(collator).__module__.startswith("trainersmith.")
+        self.takes_all = True
+
+    def __call__(self, rows: Any) -> Any:
+        if (self.is_ours and self.keep) or not (isinstance(rows, list) and isinstance(rows[0], Mapping)):
+            return self.collator(rows)
+        others = {name: values for name, values in columns_of(rows).items() if name not in self.expected}
+        batch = self._collate(rows) if others and not self.is_ours else self.collator(rows)
+        if not isinstance(batch, Mapping):
+            return batch
+        if self.keep:
+            return {**batch, **{name: collate_column(name, others[name]) for name in others if name not in batch}}
+        dropped = {*others, "label", "label_ids"} if "labels" in batch else others
+        return {name: value for name, value in batch.items() if name not in dropped}
+
+    def _collate(self, rows: list[Mapping[str, Any]]) -> Any:
+        narrow = [{name: value for name, value in row.items() if name in self.expected} for row in rows]
+        if not self.takes_all:
+            return self.collator(narrow)
+        try:
+            return self.collator([dict(row) for row in rows])
+        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+            try:
+                batch = self.collator(narrow)
+            except Exception:
+                raise error from None
+        self.takes_all = False
+        return batch

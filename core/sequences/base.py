@@ -1,0 +1,181 @@
+"""What scoring and generating have in common for every kind of language model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from ...collators.columns import collate_column, is_empty_column
+from ...errors import DataError, SettingError
+from ...losses.base import Batch
+from ...losses.language import NLL
+from ...losses.term import IGNORE_INDEX, Term
+from ..batches import count_rows
+from ..checks.causality import check_causal
+from ..checks.vocabulary import check_token_ids, vocabulary_sizes
+from ..forward import own_module
+from ..sampling.generation import generate_within_context, generation_config
+from ..scoring.outputs import TokenOutputs
+from ..scoring.scorer import Scorer
+from ..upstream.engine import inside_forward, shards_parameters, unwrap
+
+ModelInputs = tuple[nn.Module, dict[str, Any]]
+Collator = Callable[[Any], Any]
+
+WEIGHT_COLUMNS = ("sample_weight", "token_weights")
+
+
+@dataclass
+class TokenFormat(ABC):
+    """How the batches of one kind of language model become its inputs, prompts and references.
+
+    It holds no state of its own, so a trainer builds one from its present parts whenever it needs one.
+
+    Attributes:
+        settings: The trainer's arguments, with our defaults.
+    """
+
+    model: nn.Module
+    processing_class: Any
+    collator: Collator
+    settings: Any
+    accelerator: Accelerator
+    scorer: Scorer
+
+    continues_prompt = True
+    """False for an encoder-decoder, whose prompt takes no room from what it generates."""
+
+    # ---- What differs by kind ----
+
+    @abstractmethod
+    def default_collator(self) -> Collator: ...
+
+    @abstractmethod
+    def scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
+        """The module that returns logits, and its inputs. This runs inside the engine."""
+
+    @abstractmethod
+    def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
+        """The module that generates, and the batch's prompts. This runs inside the engine."""
+
+    @abstractmethod
+    def collate_prompts(self, prompts: list[Any]) -> Batch:
+        """What the trainer's `generate` was given, as a batch."""
+
+    def complete(self, batch: Batch) -> Batch:
+        """The batch of any collator, with its token columns as tensors. A column of nothing but None is left out."""
+        completed = dict(batch)
+        for name in ("input_ids", "attention_mask", "labels", "decoder_input_ids", *WEIGHT_COLUMNS):
+            if is_empty_column(values := completed.get(name)):
+                completed.pop(name, None)
+            elif isinstance(values, list | tuple):
+                completed[name] = _token_column(name, list(values)).to(self.accelerator.device)
+        if self.settings.run_checks:
+            check_token_ids(completed, self.vocabulary_sizes())
+        return completed
+
+    def references(self, batch: Batch) -> list[list[int]]:
+        """The tokens that each row's generation is compared with."""
+        return [[token for token in row if token != IGNORE_INDEX] for row in batch["labels"].tolist()]
+
+    def describe_prompts(self, batch: Batch) -> list[Any]:
+        """Each row's prompt, for the saved samples."""
+        prompts = batch.get("prompt")
+        return prompts if isinstance(prompts, list) else [None] * count_rows(batch)
+
+    def vocabulary_sizes(self) -> dict[str, int]:
+        return vocabulary_sizes(unwrap(self.model))
+
+    @property
+    def tokenizer(self) -> Any:
+        tokenizer = self.processing_class or getattr(self.collator, "tokenizer", None)
+        return getattr(tokenizer, "tokenizer", tokenizer)
+
+    @property
+    def output_tokenizer(self) -> Any:
+        """The tokenizer of what the model generates, or None."""
+        return self.tokenizer
+
+    def generation_defaults(self) -> dict[str, Any]:
+        tokenizer = self.output_tokenizer
+        declared = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
+        ends = [getattr(tokenizer, "eos_token_id", None), *(declared if isinstance(declared, list) else [declared])]
+        ends = list(dict.fromkeys(token for token in ends if token is not None))
+        pad = next((token for token in (getattr(tokenizer, "pad_token_id", None), *ends) if token is not None), 0)
+        return {"eos_token_id": ends or None, "pad_token_id": pad}
+
+    def decode(self, tokens: list[list[int]]) -> list[str]:
+        if (tokenizer := self.output_tokenizer) is None:
+            raise SettingError("Generated tokens can't be decoded without a tokenizer. Pass one as processing_class.")
+        return [tokenizer.decode(row, skip_special_tokens=True) for row in tokens]
+
+    # ---- Scoring ----
+
+    def score(self, model: nn.Module, batch: Batch, check: bool = False) -> TokenOutputs:
+        """The model's predictions of `batch["labels"]`. With `check`, first make sure that it can't see them."""
+        with self.accelerator.autocast():
+            module, inputs = self.scoring_inputs(model, batch)
+            if check:
+                check_causal(module, inputs, batch["labels"])
+            return self.scorer(module, inputs, batch["labels"], rescore=lambda other: self.score(other, batch))
+
+    def default_terms(self, outputs: Any, batch: Batch) -> dict[str, Term]:
+        """The NLL, and a mixture of experts' load-balancing loss."""
+        terms = NLL(self.settings.label_smoothing_factor)(outputs, batch)
+        if outputs.aux_loss is not None:
+            model = own_module(self.model)
+            weight = getattr(model, "router_aux_loss_coef", getattr(model.config, "router_aux_loss_coef", 0.0))
+            terms["aux"] = Term(outputs.aux_loss, weight=weight)
+        return terms
+
+    # ---- Generation ----
+
+    def generate(self, prompts: Sequence[Any], to_device: Collator, overrides: Mapping[str, Any]) -> list[str]:
+        """The new text for each prompt, in batches of the evaluation batch size."""
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        size, texts = self.settings.eval_batch_size, []
+        for start in range(0, len(prompts), size):
+            batch = to_device(dict(self.collate_prompts(prompts[start : start + size])))
+            texts += self.decode(self.new_tokens(batch, overrides))
+        return texts
+
+    def generation_config(self, overrides: Mapping[str, Any]) -> tuple[GenerationConfig, dict[str, Any]]:
+        return generation_config(self.settings, self.generation_defaults(), overrides)
+
+    @torch.no_grad()
+    def new_tokens(self, batch: Batch, overrides: Mapping[str, Any]) -> list[list[int]]:
+        config, options = self.generation_config(overrides)
+        if config.stop_strings:
+            options.setdefault("tokenizer", self.output_tokenizer)
+
+        def work(model: nn.Module) -> tuple[None, list[list[int]]]:
+            with self.accelerator.autocast():
+                module, inputs = self.generation_inputs(model, batch)
+                synced = shards_parameters(self.accelerator, self.model)
+                tokens = generate_within_context(
+                    module, inputs, config, self.continues_prompt, synced=synced, **options
+                )
+            return None, tokens
+
+        return inside_forward(self.model, work)[1]
+
+
+def new_scorer(fast_path: bool, is_sharded: bool) -> Scorer:
+    if not fast_path:
+        return Scorer("fast_path is off")
+    return Scorer("the parameters are sharded over the processes" if is_sharded else None)
+
+
+def _token_column(name: str, values: list[Any]) -> Tensor:
+    if name == "sample_weight":
+        # A batch in which no row has a weight lacks the column, and there each row counts once too.
+        values = [1.0 if value is None else value for value in values]
+    column = collate_column(name, values, IGNORE_INDEX if name == "labels" else 0)
+    if not isinstance(column, Tensor):
+        raise DataError(f"The column {name!r} must hold numbers in every row, but the batch has {values!r:.80}.")
+    return column

@@ -1,0 +1,111 @@
+"""Batches for a decoder-only model, in which the prompt and its answer are one sequence."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ...collators.causal_lm import CausalLMCollator
+from ...collators.columns import pad
+from ...errors import DataError
+from ...losses.base import Batch
+from ...losses.term import IGNORE_INDEX
+from ..forward import forward_parameters, own_module
+from ..positions import context_length
+from ..scoring.stock import why_not_stock
+from ..upstream.engine import unwrap
+from .base import Collator, ModelInputs, TokenFormat
+from .rows import prompt_row
+
+
+@dataclass
+class CausalFormat(TokenFormat):
+    """
+    Attributes:
+        longest_opening: The most tokens of a plain text that serve as its prompt. It is never more than half.
+    """
+
+    longest_opening: int | None = None
+
+    def default_collator(self) -> Collator:
+        max_length = self.settings.max_length or context_length(unwrap(self.model))
+        return CausalLMCollator(
+            getattr(self.processing_class, "tokenizer", self.processing_class), max_length=max_length
+        )
+
+    def complete(self, batch: Batch) -> Batch:
+        """Another collator's labels may be missing, or stand where nothing predicts them."""
+        batch = dict(super().complete(batch))
+        if (shifted := batch.pop("shift_labels", None)) is not None:
+            batch["labels"] = nn.functional.pad(shifted[:, :-1], (1, 0), value=IGNORE_INDEX)
+        if (labels := batch.get("labels", batch.get("input_ids"))) is None:
+            raise DataError(f"The batch has {', '.join(map(repr, batch))}, but no 'input_ids' or 'labels'.")
+        real = _real_positions(batch, labels)
+        if labels.shape != real.shape:
+            raise DataError(
+                f"The labels have shape {tuple(labels.shape)} and the tokens {tuple(real.shape)}. Give a label for "
+                "each token, with -100 where it isn't supervised."
+            )
+        return batch | {"labels": labels.masked_fill(~(real & (real.cumsum(1) > 1)), IGNORE_INDEX)}
+
+    def scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
+        # A forward that the user wrote may do anything with its labels. A stock one would only repeat our work.
+        wants_labels = "labels" in forward_parameters(model) and why_not_stock(model) is not None
+        inputs = {name: value for name, value in batch.items() if name != "labels" or wants_labels}
+        mask, module = inputs.get("attention_mask"), own_module(model)
+        if mask is not None and mask.ndim == 4 and not mask.is_floating_point() and isinstance(module, PreTrainedModel):
+            # Every attention kernel of transformers reads a mask that is added to the scores.
+            hidden = torch.finfo(module.dtype).min
+            inputs["attention_mask"] = torch.zeros_like(mask, dtype=module.dtype).masked_fill(mask == 0, hidden)
+        return model, inputs
+
+    def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
+        prompts = [torch.tensor(prompt) for prompt, _ in self.split_rows(batch)]
+        inputs = {"input_ids": prompts, "attention_mask": [torch.ones_like(prompt) for prompt in prompts]}
+        return model, {name: pad(rows, 0, "left").to(self.accelerator.device) for name, rows in inputs.items()}
+
+    def collate_prompts(self, prompts: list[Any]) -> Batch:
+        batch = CausalLMCollator(self.tokenizer)([_without_answer(prompt_row(prompt)) for prompt in prompts])
+        return {name: batch[name] for name in ("input_ids", "attention_mask")}
+
+    def references(self, batch: Batch) -> list[list[int]]:
+        return [reference for _, reference in self.split_rows(batch)]
+
+    def describe_prompts(self, batch: Batch) -> list[Any]:
+        tokenizer = self.tokenizer
+        return [prompt if tokenizer is None else tokenizer.decode(prompt) for prompt, _ in self.split_rows(batch)]
+
+    def split_rows(self, batch: Batch) -> list[tuple[list[int], list[int]]]:
+        """Each row's prompt, and the last stretch of supervised tokens, which answers it."""
+        ids = batch["input_ids"].cpu()
+        real = _real_positions(batch, ids).cpu()
+        labels = batch["labels"].cpu() if "labels" in batch else torch.full_like(ids, IGNORE_INDEX)
+        prompts, pairs = batch.get("prompt", [None] * len(ids)), []
+        for row in range(len(ids)):
+            tokens, targets = ids[row, real[row]].tolist(), labels[row, real[row]].tolist()
+            supervised = [place for place, label in enumerate(targets) if label != IGNORE_INDEX]
+            start = stop = supervised[-1] + 1 if supervised else len(tokens)
+            while start > 1 and targets[start - 1] != IGNORE_INDEX:
+                start -= 1
+            if start == 1 < stop and prompts[row] is None:
+                start = min(stop // 2, self.longest_opening or stop)
+            pairs.append((tokens[:start], targets[start:stop]))
+        return pairs
+
+
+def _real_positions(batch: Batch, like: Tensor) -> Tensor:
+    mask: Tensor | None = batch.get("attention_mask")
+    return mask.bool() if mask is not None and mask.ndim == 2 else torch.ones_like(like, dtype=torch.bool)
+
+
+def _without_answer(row: Mapping[str, Any]) -> dict[str, Any]:
+    if row.get("input_ids") is not None:
+        return {name: row.get(name) for name in ("input_ids", "attention_mask")}
+    if messages := row.get("messages"):
+        prompt = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        return {"prompt": prompt, "tools": row.get("tools")}
+    prompt = row["prompt"] if row.get("prompt") is not None else row.get("text")
+    return dict(row) if prompt is None else {"prompt": prompt, "tools": row.get("tools")}

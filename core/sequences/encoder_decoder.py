@@ -1,0 +1,173 @@
+"""Batches for an encoder-decoder, whose source and target may have different vocabularies."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ...collators.encoder_decoder import SOURCE_COLUMNS, EncoderDecoderCollator
+from ...errors import DataError, SettingError
+from ...losses.base import Batch
+from ...losses.term import IGNORE_INDEX
+from ..forward import call_forward
+from ..modes import evaluating
+from ..positions import context_length
+from ..sampling.forward import padded_right
+from ..scoring.outputs import read_logits
+from ..upstream.engine import shards_parameters, unwrap
+from .base import Collator, ModelInputs, TokenFormat
+from .encoder_cache import EncoderCache, why_not_cached
+from .rows import prompt_row
+
+_LOGIT_WIDTHS: WeakKeyDictionary[nn.Module, tuple[Hashable, int | None]] = WeakKeyDictionary()
+
+
+@dataclass
+class EncoderDecoderFormat(TokenFormat):
+    given_target_tokenizer: Any = None
+    encoder_cache: EncoderCache | None = None
+
+    continues_prompt = False
+
+    # ---- The data ----
+
+    def default_collator(self) -> Collator:
+        model: Any = unwrap(self.model)
+        encoder = model.get_encoder() if hasattr(model, "get_encoder") else model
+        encoder = next((module for module in encoder.modules() if isinstance(module, PreTrainedModel)), encoder)
+        decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
+        return EncoderDecoderCollator(
+            self.tokenizer,
+            target_tokenizer=self.given_target_tokenizer,
+            max_length=self.settings.max_length or context_length(encoder),
+            max_target_length=self.settings.max_target_length or context_length(decoder),
+            eos_token_id=self.settings.decoder_eos_token_id,
+        )
+
+    def collate_prompts(self, prompts: list[Any]) -> Batch:
+        collator = self.collator if isinstance(self.collator, EncoderDecoderCollator) else self.default_collator()
+        sources = (*SOURCE_COLUMNS, "input_ids", "attention_mask")
+        batch: Batch = collator(
+            [{name: row[name] for name in sources if name in row} for row in map(prompt_row, prompts)]
+        )
+        return batch
+
+    def describe_prompts(self, batch: Batch) -> list[Any]:
+        ids = [row[real.bool()].tolist() for row, real in zip(*_source(batch).values(), strict=True)]
+        return ids if self.tokenizer is None else [self.tokenizer.decode(row, skip_special_tokens=True) for row in ids]
+
+    # ---- The model's inputs ----
+
+    def scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
+        if "labels" not in batch:
+            raise DataError("The rows have no target. Give them 'completion', 'target' or 'labels'.")
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        if "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = self._shifted(unwrap(model), batch["labels"])
+        if "input_ids" in batch:
+            inputs |= _source(batch)
+            module: Any = unwrap(model)
+            # A teacher has an encoder of its own.
+            if self.encoder_cache and unwrap(model) is unwrap(self.model):
+                # A callback may have unfrozen the encoder since the last batch.
+                if reason := "the batch has token_type_ids" if "token_type_ids" in batch else self.why_not_cached():
+                    self.encoder_cache.pass_over(reason)
+                else:
+                    source = inputs["input_ids"], inputs["attention_mask"]
+                    inputs["encoder_outputs"] = self.encoder_cache(module.get_encoder(), *source)
+        return model, inputs
+
+    def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
+        if "input_ids" not in batch:
+            raise DataError(f"Generation starts from input_ids, but the batch has {', '.join(map(repr, batch))}.")
+        return model, _source(batch)
+
+    def why_not_cached(self) -> str | None:
+        if shards_parameters(self.accelerator, self.model):
+            return "the parameters are sharded, so every process must run the encoder at every step"
+        if not self.settings.keep_frozen_in_eval:
+            return "keep_frozen_in_eval is off, so the encoder's dropout changes its outputs each time"
+        return why_not_cached(unwrap(self.model))
+
+    def _shifted(self, model: Any, labels: Tensor) -> Tensor:
+        if self.settings.decoder_start_token_id is None and hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            # mBART's family starts from the row's own language code.
+            shifted: Tensor = model.prepare_decoder_input_ids_from_labels(labels=labels)
+            return shifted
+        if (start := self._start_token_id()) is None:
+            raise SettingError(
+                f"{type(model).__name__} doesn't say which token its decoder starts from. Set "
+                "decoder_start_token_id in EncoderDecoderArguments."
+            )
+        return F.pad(labels.masked_fill(labels == IGNORE_INDEX, start)[:, :-1], (1, 0), value=start)
+
+    # ---- The decoder's vocabulary ----
+
+    @property
+    def target_tokenizer(self) -> Any:
+        given = self.given_target_tokenizer
+        return getattr(self.collator, "target_tokenizer", None) if given is None else given
+
+    @property
+    def output_tokenizer(self) -> Any:
+        if self.target_tokenizer is not None or self.tokenizer is None:
+            return self.target_tokenizer
+        # The encoder's tokenizer would turn another vocabulary's ids into nonsense.
+        size = self.tokenizer.vocab_size
+        return self.tokenizer if self.vocabulary_sizes().get("labels", size) >= size else None
+
+    def vocabulary_sizes(self) -> dict[str, int]:
+        sizes = super().vocabulary_sizes()
+        if "labels" in sizes or shards_parameters(self.accelerator, self.model):
+            return sizes
+        return sizes | ({"labels": width} if (width := _logit_width(unwrap(self.model))) else {})
+
+    def generation_defaults(self) -> dict[str, Any]:
+        defaults = super().generation_defaults()
+        if (eos := self.settings.decoder_eos_token_id) is not None:
+            defaults["eos_token_id"] = [eos]
+            if self.output_tokenizer is None:
+                defaults["pad_token_id"] = eos
+        stated = getattr(getattr(self.model, "generation_config", None), "decoder_start_token_id", None)
+        if stated is None or self.settings.decoder_start_token_id is not None:
+            defaults["decoder_start_token_id"] = self._start_token_id()
+        return defaults
+
+    def decode(self, tokens: list[list[int]]) -> list[str]:
+        tokens = [row[:-1] if row[-1:] == [self.settings.decoder_eos_token_id] else row for row in tokens]
+        if self.output_tokenizer is None:
+            return [" ".join(map(str, row)) for row in tokens]
+        return super().decode(tokens)
+
+    def _start_token_id(self) -> int | None:
+        owners = (self.settings, getattr(self.model, "config", None), getattr(self.model, "generation_config", None))
+        ids = [getattr(owner, "decoder_start_token_id", None) for owner in owners]
+        ids.append(getattr(self.target_tokenizer, "bos_token_id", None))
+        return next((token for token in ids if token is not None), None)
+
+
+def _source(batch: Batch) -> dict[str, Tensor]:
+    """The source, right-padded, because an encoder with absolute positions counts them from the first column."""
+    ids, mask = batch["input_ids"], batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+    if mask.ndim == 2:
+        ids, mask = padded_right(ids, mask)
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def _logit_width(model: nn.Module) -> int | None:
+    """A hand-built module has to be run on one token to tell. The answer holds until a parameter changes shape."""
+    shapes = tuple(parameter.shape for parameter in model.parameters())
+    if _LOGIT_WIDTHS.get(model, (None,))[0] != shapes:
+        ids = torch.zeros(1, 1, dtype=torch.long, device=next(model.parameters()).device)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "decoder_input_ids": ids}
+        try:
+            with torch.no_grad(), evaluating(model):
+                _LOGIT_WIDTHS[model] = shapes, read_logits(call_forward(model, inputs)).shape[-1]
+        except (RuntimeError, ValueError, IndexError, TypeError):
+            _LOGIT_WIDTHS[model] = shapes, None  # It needs more than that. A real fault will show on the first batch.
+    return _LOGIT_WIDTHS[model][1]

@@ -1,0 +1,43 @@
+"""Settings of our own beside upstream's, and how a trainer reads them from plain arguments."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, cast
+
+Arguments_co = TypeVar("Arguments_co", covariant=True)
+
+
+def setting(default: Any, help: str) -> Any:
+    """A dataclass field that `HfArgumentParser` can describe."""
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class SafetySettings:
+    """The fields that `LossArguments` and `CustomGRPOConfig` share."""
+
+    run_checks: bool = setting(True, "Check the model, the data and the first steps for mistakes that train nothing.")
+    keep_frozen_in_eval: bool = setting(True, "Keep fully frozen submodules in eval mode during training.")
+    max_skipped_steps: int = setting(5, "Stop after this many steps in a row with a NaN or infinite gradient.")
+
+
+class ArgsWithDefaults(Generic[Arguments_co]):
+    """A descriptor that reads as its owner's `args`, with any setting that they lack taken from the class `defaults`.
+
+    This is what lets every trainer take a plain `TrainingArguments` or `GRPOConfig`.
+    """
+
+    def __init__(self, defaults: type[Arguments_co]) -> None:
+        self._defaults = defaults
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Arguments_co:
+        return cast(Arguments_co, _View(getattr(instance, "args", None), self._defaults))
+
+
+class _View:
+    def __init__(self, args: object, defaults: type) -> None:
+        self._args, self._defaults = args, defaults
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._args if hasattr(self._args, name) else self._defaults, name)

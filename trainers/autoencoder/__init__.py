@@ -1,1 +1,0 @@
-"""The autoencoder trainer and its parts."""

@@ -1,0 +1,133 @@
+"""GRPO on prompts that hold vectors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from trl.trainer.grpo_trainer import GRPOTrainer
+
+from ..core.rollouts.policy import check_policy, with_adapter, with_model_loaded
+from ..core.rollouts.rows import ROW_NUMBER, Prompts, as_row
+from ..core.rollouts.scores import Sequences
+from ..core.sampling.loop import first_of_each
+from ..core.sequences.prompts import PromptEmbedder, as_prompted, language_model
+from ..core.signatures import by_name, extends, overrides
+from ..core.upstream.engine import unwrap
+from ..errors import DataError, ModelError, SettingError
+from ..models.prompted_lm import PromptedLM
+from .grpo import CustomGRPOTrainer
+
+_TOKEN_ONLY_ARGUMENTS = ("tools", "rollout_func", "environment_factory")
+
+
+class EmbedsGRPOTrainer(CustomGRPOTrainer):
+    """A `GRPOTrainer` for rows with `prompt_embeds`, a `prompt` or both.
+
+    The vectors go where the prompt says `<embeds>`, otherwise in front of it. Override `embed_prompt` to build the
+    prompt another way. `self.model` is a `PromptedLM`.
+
+    Args:
+        prompt_encoder: A module from the padded vectors to the language model's hidden size. It trains with the rest.
+        ref_model: The reference for the KL term, a `PromptedLM`. By default, a frozen copy of the policy as passed.
+
+    The other arguments are `GRPOTrainer`'s. `model` may also be a `PromptedLM`, or a folder where one was saved.
+    """
+
+    _prompt_argument = "inputs_embeds"
+
+    @extends(CustomGRPOTrainer.__init__)
+    def __init__(
+        self, *args: Any, prompt_encoder: nn.Module | None = None, ref_model: nn.Module | None = None, **kwargs: Any
+    ) -> None:
+        given = by_name(GRPOTrainer.__init__, *args, **kwargs)
+        for name in _TOKEN_ONLY_ARGUMENTS:
+            if given.get(name):
+                raise SettingError(f"{name}= works on token ids, so it would lose the prompts' vectors. Leave it out.")
+        if isinstance(given["model"], str | Path):
+            given = with_model_loaded(given, prompt_encoder)
+        model = given["model"]
+        check_policy(model.lm if isinstance(model, PromptedLM) else model, "inputs_embeds")
+        model = given["model"] = as_prompted(model, prompt_encoder)
+        if (peft_config := given.pop("peft_config", None)) is not None:
+            model.lm = with_adapter(model.lm, peft_config, getattr(given.get("args"), "seed", 42))
+        if ref_model is not None and not isinstance(ref_model, PromptedLM):
+            if model.prompt_encoder is not None:
+                raise ModelError("ref_model needs a prompt encoder too. Pass PromptedLM(reference_lm, its_encoder).")
+            ref_model = PromptedLM(ref_model)
+        super().__init__(**given, ref_model=ref_model)
+        self._collator = self._embedder.collator(self.processing_class)
+
+    def embed_prompt(self, model: PromptedLM, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        """The prompts of a batch as `(inputs_embeds, attention_mask)`. Override it as in `EmbedsTrainer`."""
+        return model.embed_prompt(batch)
+
+    @property
+    def _embedder(self) -> PromptEmbedder:
+        return PromptEmbedder(self.model, self.embed_prompt, overrides(self, "embed_prompt"), self.accelerator)
+
+    def _language_model(self, model: nn.Module) -> nn.Module:
+        return language_model(model)
+
+    # ---- The rows ----
+
+    def _collate(self, rows: list[Any]) -> dict[str, Any]:
+        rows = [as_row(row, place) for place, row in enumerate(rows)]
+        return self._collator([{k: v for k, v in row.items() if k not in ("completion", ROW_NUMBER)} for row in rows])
+
+    def _check_rows(self, rows: list[Any]) -> None:
+        self._embedder.check_batch(self._to_device(self._collate(rows)))
+
+    def _check_prompts(self, prompts: Prompts) -> None:
+        for row in prompts.rows:
+            row["prompt"] = row.get("prompt") or ""  # TRL and the reward functions expect one.
+
+    def _prompt_ids(self, prompts: Prompts) -> list[list[int]]:
+        """The text's tokens, which TRL counts and pads. It needs at least one."""
+        firsts, copies = first_of_each(prompts.groups)
+        batch = self._collate([prompts.rows[first] for first in firsts])
+        ids = [row[mask.bool()].tolist() for row, mask in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)]
+        return [ids[copy] or [self._text_tokenizer.pad_token_id] for copy in copies]
+
+    # ---- Sampling and scoring ----
+
+    def _prompt_inputs(self, model: nn.Module, ids: list[list[int]], prompts: Prompts | None) -> dict[str, Tensor]:
+        if prompts is None or ids != self._prompt_ids(prompts):
+            raise DataError(
+                "An override has changed the prompts' tokens, but the prompts are embedded from the data set's rows, "
+                "so that would have no effect. Change the rows, or override embed_prompt."
+            )
+        embeds, mask = self._embed_groups(model, prompts.rows, prompts.groups)
+        return {"inputs_embeds": embeds, "attention_mask": mask}
+
+    def _scoring_inputs(self, model: nn.Module, sequences: Sequences) -> tuple[dict[str, Any], Tensor | None]:
+        if not sequences.rows:
+            raise DataError(
+                "These token ids aren't the trainer's current batch, so their prompts' vectors are unknown. In an "
+                "override, keep every column of the batch with its rows, and score the batch whole and in its order."
+            )
+        embeds, mask = self._embed_groups(model, sequences.rows, sequences.groups)
+        prompted: Any = unwrap(model)
+        completions = prompted.get_input_embeddings()(sequences.completion_ids)
+        inputs = {
+            "inputs_embeds": torch.cat([embeds, completions.to(embeds.dtype)], dim=1),
+            "attention_mask": torch.cat([mask, sequences.completion_mask], dim=1),
+        }
+        return inputs, mask.new_tensor(sequences.groups)
+
+    def _embed_groups(self, model: nn.Module, rows: list[Any], groups: list[int]) -> tuple[Tensor, Tensor]:
+        """Each row's prompt, embedded once for its group."""
+        firsts, copies = first_of_each(groups if self._settings.fast_path else range(len(rows)))
+        embeds, mask = self._embedder(model, self._to_device(self._collate([rows[first] for first in firsts])))
+        index = torch.tensor(copies, device=embeds.device)
+        return embeds.index_select(0, index), mask[index]
+
+    # ---- Starting and saving ----
+
+    def _begin_run(self, resumed_from: Path | None) -> None:
+        super()._begin_run(resumed_from)
+        self._embedder.begin_training(self.train_dataset if self._settings.run_checks else None, self._collate)
+
+    def _save_model_files(self, folder: Path, state_dict: dict[str, Any] | None) -> dict[str, Any]:
+        return self._embedder.save(folder, state_dict)

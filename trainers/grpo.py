@@ -1,0 +1,221 @@
+"""GRPO on any module."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.import_utils import is_torch_bf16_gpu_available
+from trl.trainer.grpo_config import GRPOConfig
+from trl.trainer.grpo_trainer import GRPOTrainer
+
+from ..core.forward import model_name
+from ..core.modes import evaluating
+from ..core.rollouts.policy import check_policy, why_trl_cannot_run
+from ..core.rollouts.reference import check_independent
+from ..core.rollouts.reference_state import ReferenceFile, prepare_reference
+from ..core.rollouts.rows import Prompts, completion_ids, left_padded_prompts, runs_of_equal_rows
+from ..core.rollouts.scores import Scores, Sequences
+from ..core.sampling.forward import prompt_key
+from ..core.sampling.tokens import Completions, generate_tokens, is_encoder_decoder, with_model_defaults
+from ..core.scoring.scorer import Scorer
+from ..core.sequences.base import new_scorer
+from ..core.settings import ArgsWithDefaults, SafetySettings, setting
+from ..core.signatures import by_name, extends, overrides
+from ..core.upstream.engine import inside_forward, unwrap
+from ..core.upstream.grpo import HookedGRPOTrainer
+from ..errors import DataError, SettingError
+
+# A `training_args.bin` of format version 1 names this module as the home of `CustomGRPOConfig`.
+sys.modules[f"{__name__}.config"] = sys.modules[__name__]
+
+_STOCK_ONLY_SETTINGS = ("use_vllm", "use_transformers_continuous_batching", "cast_lm_head_to_fp32")
+
+
+@dataclass
+class CustomGRPOConfig(SafetySettings, GRPOConfig):
+    """`GRPOConfig` with the settings of `CustomGRPOTrainer`. It defaults to bf16 only on an accelerator that has it."""
+
+    generate_returns_prompt: bool | None = setting(
+        None, "Whether the policy's own generate returns the prompt too. By default: if every row starts with it."
+    )
+    fast_path: bool = setting(True, "Run each group's prompt once, and score only the completions' tokens.")
+
+    def __post_init__(self) -> None:
+        on_cpu = self.use_cpu or not torch.accelerator.is_available()
+        if self.bf16 is None and (on_cpu or not _has_bf16()):
+            self.bf16 = False
+        if on_cpu:
+            self.dataloader_pin_memory = False
+        super().__post_init__()  # type: ignore[no-untyped-call]
+
+
+def _has_bf16() -> bool:
+    if torch.cuda.is_available():
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(is_torch_bf16_gpu_available())
+
+
+class CustomGRPOTrainer(HookedGRPOTrainer):
+    """A `GRPOTrainer` for any module whose `forward(input_ids, attention_mask)` returns logits.
+
+    Sampling and every scoring pass see the same function: the policy's own forward, each row as it would be alone, at
+    one temperature and without dropout. Rewards, advantages, loss types and logging are TRL's.
+
+    Args:
+        ref_model: The reference for the KL term. By default, a frozen copy of the policy as it is passed.
+
+    The other arguments are `GRPOTrainer`'s. A data set may also be a list.
+    """
+
+    _prompt_argument = "input_ids"
+    _settings = ArgsWithDefaults(CustomGRPOConfig)
+    ref_model: Any
+
+    @extends(GRPOTrainer.__init__)
+    def __init__(self, *args: Any, ref_model: nn.Module | None = None, **kwargs: Any) -> None:
+        given = by_name(GRPOTrainer.__init__, *args, **kwargs)
+        model = given["model"]
+        if not isinstance(model, str):
+            check_policy(model, self._prompt_argument, given.get("processing_class") is not None)
+        if ref_model is not None:
+            check_policy(ref_model, self._prompt_argument)
+        if given.get("args") is None:
+            name = model if isinstance(model, str) else model_name(model) or type(model).__name__
+            given["args"] = CustomGRPOConfig(f"{name.rstrip('/').split('/')[-1]}-GRPO")
+        config = given["args"]
+        if ref_model is not None and not config.beta:
+            raise SettingError("ref_model= was passed, but beta is 0, so it would not be used. Set beta.")
+        # TRL would sample at this temperature and score at the other.
+        config.temperature = (config.generation_kwargs or {}).get("temperature", config.temperature)
+        for name in _STOCK_ONLY_SETTINGS:
+            if getattr(config, name, False):
+                self._refuse_unless_stock(name, model, given.get("peft_config"))
+
+        super().__init__(**given)
+        if (ends := (config.generation_kwargs or {}).get("eos_token_id")) is not None:
+            # Otherwise TRL would take the completions that these end for truncated ones.
+            self.eos_token_ids = [ends] if isinstance(ends, int) else list(ends)
+        self._sampled, self._synced = Completions([]), False
+        self._reference_file, self._reference_is_checked = ReferenceFile(), False
+        if self.beta:
+            self.ref_model, follow_policy = prepare_reference(ref_model, self.model, self.accelerator)
+            if config.sync_ref_model:
+                self.add_callback(follow_policy)
+
+    def generate_completions(self, model: nn.Module, batch: Mapping[str, Any]) -> list[list[int]]:
+        """The new token ids for each row of `batch`. Override it to sample your own way.
+
+        It runs without gradients or dropout. For an unbiased gradient, sample from the policy's forward at
+        `self.temperature`. What follows a row's first EOS is dropped.
+
+        Args:
+            model: The policy.
+            batch: One row for each completion: left-padded `input_ids` or `inputs_embeds`, `attention_mask`, and the
+                data set's columns as lists.
+        """
+        inputs = {name: batch[name] for name in (prompt_key(batch), "attention_mask")}
+        self._sampled = generate_tokens(
+            self._language_model(model),
+            inputs,
+            self.generation_config,
+            groups=runs_of_equal_rows(*inputs.values()) if self._settings.fast_path else None,
+            returns_prompt=self._settings.generate_returns_prompt,
+            synced=self._synced,
+            **({"tokenizer": self._text_tokenizer} if self.generation_config.stop_strings else {}),
+        )
+        return [list(ids) for ids in self._sampled.ids]
+
+    # ---- The policy and its prompts ----
+
+    def _language_model(self, model: nn.Module) -> nn.Module:
+        """The part of the policy that continues a prompt."""
+        return model
+
+    def _check_prompts(self, prompts: Prompts) -> None:
+        for place, row in enumerate(prompts.rows):
+            if self.environment_factories is None and row.get("prompt") is None:
+                raise DataError(
+                    f"There is no `prompt` in {prompts.describe(place)}, whose columns are {sorted(row)}. Give every "
+                    "row text or a chat. For `prompt_embeds`, use EmbedsGRPOTrainer."
+                )
+
+    def _require_stock(self, feature: str) -> None:
+        # For this setting TRL has changed the head itself, after the constructor found the model to be stock.
+        if not self.args.cast_lm_head_to_fp32:
+            self._refuse_unless_stock(feature, unwrap(self.model))
+
+    def _refuse_unless_stock(self, feature: str, model: Any, peft_config: Any = None) -> None:
+        is_overridden = overrides(self, "generate_completions")
+        if reason := "generate_completions is overridden" if is_overridden else why_trl_cannot_run(model, peft_config):
+            raise SettingError(
+                f"{feature} can't be used with this policy, because {reason}. That path runs the stock architecture "
+                "on token ids, which is another function. Leave it out, or use a stock model."
+            )
+
+    # ---- Sampling ----
+
+    def _sample(self, prompt_ids: list[list[int]], prompts: Prompts | None) -> Completions:
+        def work(model: nn.Module) -> tuple[None, Any]:
+            with self.accelerator.autocast():
+                batch = (prompts.columns() if prompts else {}) | self._prompt_inputs(model, prompt_ids, prompts)
+                return None, self.generate_completions(model, batch)
+
+        self._sampled = Completions([])
+        with torch.no_grad(), evaluating(self.model), self._gathered_for_generation() as self._synced:
+            _, returned = inside_forward(self.model_wrapped, work) if self._synced else work(unwrap(self.model))
+        ids = completion_ids(returned, len(prompt_ids), self.generation_config, prompts)
+        # An override may have changed the tokens that it got from this class, or drawn its own.
+        return self._sampled if self._sampled.ids == ids else Completions(ids)
+
+    def _prompt_inputs(self, model: nn.Module, ids: list[list[int]], prompts: Prompts | None) -> dict[str, Tensor]:
+        return left_padded_prompts(model, ids, prompts, self._text_tokenizer.pad_token_id, self.args.device)
+
+    # ---- Scoring ----
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return new_scorer(self._settings.fast_path, self._is_sharded)
+
+    def _score(self, model: nn.Module, sequences: Sequences, entropy: bool, aux_loss: bool) -> Scores:
+        if model is self.ref_model and not self._reference_is_checked and not self._is_sharded:
+            self._reference_is_checked = True
+            with torch.enable_grad():
+                first_row = self._score(unwrap(model), next(sequences.chunks(1)), False, False)
+                check_independent(first_row.log_probs, unwrap(self.model))
+
+        def work(module: nn.Module) -> tuple[tuple[Any, ...], None]:
+            with self.accelerator.autocast():
+                inputs, groups = self._scoring_inputs(module, sequences)
+                if aux_loss:
+                    inputs["output_router_logits"] = True
+                outputs = self._scorer(self._language_model(module), inputs, sequences.labels, self.temperature, groups)
+                # The entropy is read first, so that one pass over the logits gives the log-probabilities too.
+                entropies = outputs.entropy if entropy else None
+                return (outputs.log_probs, entropies, outputs.aux_loss if aux_loss else None), None
+
+        log_probs, entropies, router_loss = inside_forward(model, work)[0]
+        return Scores(
+            log_probs, entropies, log_probs.new_zeros(()) if aux_loss and router_loss is None else router_loss
+        )
+
+    def _scoring_inputs(self, model: nn.Module, sequences: Sequences) -> tuple[dict[str, Any], Tensor | None]:
+        """The model's inputs for prompts and completions together, and which rows have the same prompt."""
+        if not is_encoder_decoder(module := unwrap(model)):
+            return sequences.joined(), sequences.equal_prompts()
+        start = with_model_defaults(self.generation_config, module).decoder_start_token_id
+        return sequences.for_encoder_decoder(start), None
+
+    # ---- Checkpoints ----
+
+    def _save_run_files(self, folder: Path) -> None:
+        super()._save_run_files(folder)
+        self._reference_file.save(self.ref_model, folder, self.args, self._is_sharded)
+
+    def _begin_run(self, resumed_from: Path | None) -> None:
+        if resumed_from is not None:
+            self._reference_file.load(self.ref_model, resumed_from, self.args, self._is_sharded)

@@ -1,1 +1,0 @@
-"""GRPO on any module and on embedding prompts."""

@@ -1,1 +1,0 @@
-"""What the language-model trainers share: scoring tokens and generating them."""

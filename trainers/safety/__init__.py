@@ -1,1 +1,0 @@
-"""What every trainer does to name mistakes early and to keep a run safe."""
