@@ -50,10 +50,11 @@ def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool) -> Any
     own = _trainer_keywords(recipe) - set(field_names(TaskSettings))
     given = {name: value for name, value in values.items() if name in own and value is not None}
 
-    # The data first, so that a broken file is named before a model is downloaded.
-    keywords = {"train_dataset": recipe.train_dataset, "eval_dataset": recipe.eval_dataset}
+    # The data is read first, so that a broken file is named before a model is downloaded.
+    data = {"train_dataset": recipe.train_dataset, "eval_dataset": recipe.eval_dataset}
     set_seed(recipe.arguments.seed)
     parts = recipe.parts(checkpoint, for_training)
+    keywords = {name: recipe.each_for_model(each, parts["model"]) for name, each in data.items()}
     keywords |= {name: builder.imported(value) if is_import_path(value) else value for name, value in given.items()}
     keywords |= {**parts, "args": copy.copy(recipe.arguments)}
     if keywords["eval_dataset"] is None and keywords["args"].eval_strategy != "no":

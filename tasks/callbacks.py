@@ -10,10 +10,9 @@ class EvaluationOnly(TrainerCallback):
 
     def __init__(self, callbacks: list[TrainerCallback]) -> None:
         self.callbacks = callbacks
-        self.is_predicting = False
 
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        return None if self.is_predicting else self._send("on_prediction_step", *args, **kwargs)
+        return self._send("on_prediction_step", *args, **kwargs)
 
     def on_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         return self._send("on_evaluate", *args, **kwargs)

@@ -77,7 +77,7 @@ def find_weights(
 
 
 def require_room(model: Any, output_dir: Path) -> None:
-    """Refuse a run whose saved model would be mixed with another kind, and later be mistaken for it."""
+    """Refuse an `output_dir` that holds another kind of model, whose files would later be loaded instead of ours."""
     own = (
         "adapter_config.json" if hasattr(model, "peft_config") else MANIFEST if isinstance(model, PromptedLM) else None
     )

@@ -23,7 +23,7 @@ INPUT_TYPES = (str, os.PathLike, list, tuple, np.ndarray, torch.Tensor, Image.Im
 
 
 class Stream(IterableDataset[Any]):
-    """Any iterable as a data set. The rows of one that can be read only once are kept, so none is lost to a look."""
+    """Any iterable as a data set. An iterator's rows are kept, so that inspecting the first ones doesn't lose them."""
 
     def __init__(self, rows: Iterable[Any]) -> None:
         self.rows = rows

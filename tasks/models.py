@@ -3,15 +3,17 @@
 import json
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.hub import cached_file
 
 from ..core.checkpoints.weights import PROMPT_ENCODER_NAME, load_weights
 from ..errors import CheckpointError, ModelError, SettingError, TrainersmithError, UnknownNameError
@@ -62,9 +64,38 @@ def loading(name: object) -> Iterator[None]:
     except TrainersmithError:
         raise
     except (OSError, ValueError) as error:
-        if "trust_remote_code" in str(error):
-            raise SettingError(f"{name} needs code of its own. Read it, then set `trust_remote_code: true`.") from error
-        raise ModelError(f"{name} can't be loaded: {str(error).splitlines()[0]:.400}") from error
+        failure = f"{name} can't be loaded: {next(iter(str(error).splitlines()), ''):.400}"
+        # transformers raises ValueError for code that isn't trusted, and OSError for missing files.
+        if isinstance(error, ValueError) and _names_own_code(str(name)):
+            advice = "It comes with code of its own. To run that, read it, then set `trust_remote_code: true`."
+            raise SettingError(f"{failure} {advice}") from error
+        raise ModelError(failure) from error
+
+
+def _names_own_code(name: str) -> bool:
+    """Whether a config of the model or of its processors has an `auto_map`. Nothing is downloaded to find out."""
+    for file in ("config.json", "tokenizer_config.json", "preprocessor_config.json"):
+        with suppress(OSError, ValueError, TypeError):
+            if "auto_map" in json.loads(Path(cached_file(name, file, local_files_only=True) or "").read_bytes()):
+                return True
+    return False
+
+
+def untrained(
+    cls: Any, config: PreTrainedConfig, trusted: bool, dtype: Any, attn_implementation: str | None = None
+) -> Any:
+    """A model with fresh weights, from an auto class or a model class."""
+    attention = {} if attn_implementation is None else {"attn_implementation": attn_implementation}
+    if not issubclass(cls, PreTrainedModel):
+        return cls.from_config(config, trust_remote_code=trusted, dtype=dtype, **attention)
+    config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    model = cls(config)
+    # Buffers such as rotary frequencies keep their precision, as they do under `from_config`.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(config.dtype)
+    if attention:
+        model.set_attn_implementation(**attention)
+    return model
 
 
 def load_config(name: str | Path, settings: TaskSettings) -> PreTrainedConfig:
@@ -112,15 +143,30 @@ def reset_weights(model: nn.Module) -> None:
     if isinstance(model, PreTrainedModel):
         model.load_state_dict(type(model)(model.config).state_dict())
         return
-    reset = getattr(model, "reset_parameters", None) or getattr(model, "_reset_parameters", None)
     for child in model.children():
         reset_weights(child)
-    if reset is not None:
+    # Users' own modules spell this method in either way.
+    if (reset := getattr(model, "reset_parameters", None) or _own_method(model, "_reset_parameters")) is not None:
         reset()
+    elif isinstance(model, nn.MultiheadAttention):
+        # These two classes have no public method, so this repeats what their constructors do.
+        for name, parameter in model.named_parameters():
+            if name in ("bias_k", "bias_v"):
+                nn.init.xavier_normal_(parameter)
+            elif name != "out_proj.weight":
+                (nn.init.xavier_uniform_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
+    elif isinstance(model, nn.Transformer):
+        for matrix in (parameter for parameter in model.parameters() if parameter.ndim > 1):
+            nn.init.xavier_uniform_(matrix)
     elif names := [name for name, _ in model.named_parameters(recurse=False)]:
         raise ModelError(
             f"reset_model can't initialise {type(model).__name__}.{names[0]}. Give the class `reset_parameters`."
         )
+
+
+def _own_method(model: nn.Module, name: str) -> Any:
+    method = getattr(model, name, None)
+    return None if method is None or method.__module__.startswith("torch.") else method
 
 
 def with_adapter(model: Any, settings: TaskSettings, task_type: str | None, defaults: dict[str, Any]) -> nn.Module:
@@ -128,7 +174,7 @@ def with_adapter(model: Any, settings: TaskSettings, task_type: str | None, defa
     import peft
 
     if task_type is None and settings.pet_method != "lora":
-        raise SettingError(f"{settings.pet_method} adds tokens to a text, which this task hasn't. Use `lora`.")
+        raise SettingError(f"{settings.pet_method} adds tokens to a text, but this task has no text. Use `lora`.")
     name, own_defaults = _ADAPTERS[str(settings.pet_method)]
     cls = getattr(peft, name)
     require_known(settings.pet_config, field_names(cls), "`pet_config`")

@@ -55,7 +55,7 @@ def save_config(config: Config, start: Start, run: Mapping[str, Any], output_dir
 
 
 def _absolute(value: Any, folder: Path | None, is_path: bool) -> Any:
-    """Paths and the user's modules as they are found from any working folder."""
+    """`value` with its paths and the user's modules made absolute, so that any working folder will do."""
     if isinstance(value, dict):
         return {_absolute(key, folder, False): _absolute(each, folder, is_path) for key, each in value.items()}
     if isinstance(value, list):

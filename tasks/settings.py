@@ -30,7 +30,7 @@ PATH_SETTINGS = (
 )
 
 _MERGED = ("model_config", "model_kwargs", "pet_config", "read_options", "columns", "predict_kwargs")
-# Ways to say one thing, so that a later layer's replaces them all.
+# These all say where training starts, so setting one of them clears the others from earlier layers.
 _STARTS = ("train_checkpoint", "finetune_checkpoint", "resume_from_checkpoint")
 # `TrainingArguments` works these out, and objects to being given them again.
 _DERIVED = {"gradient_checkpointing", "gradient_checkpointing_kwargs", "generation_batch_size", "local_rank"}

@@ -21,7 +21,8 @@ class _LateLoader:
         self.batches = self._from(*self._position(steps, accumulation))
 
     def __len__(self) -> int:
-        return len(self.loader)  # a TypeError for a stream, which is how `Trainer` tells
+        # For a stream this raises TypeError, from which `Trainer` learns that the loader has no length.
+        return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         return islice(self.batches, len(self.loader) if has_length(self.loader) else None)
@@ -52,7 +53,8 @@ class _LateLoader:
 
 @contextmanager
 def skipping_data(trainer: Any, steps: int) -> Iterator[None]:
-    """Within it, `trainer.train` starts after the data of `steps` steps, whatever step it resumes at."""
+    """Inside this context, `trainer.train` starts after the data of `steps` steps, whatever step it resumes at."""
+    # `Trainer.train` takes neither a loader nor `ignore_data_skip` as an argument, so both are set for the call.
     make_loader, accumulation = trainer.get_train_dataloader, trainer.args.gradient_accumulation_steps
     with (
         temporarily(trainer, get_train_dataloader=lambda: _LateLoader(make_loader(), steps, accumulation)),

@@ -152,7 +152,8 @@ class TaskTrainer:
             train_checkpoint: The weights to start from: a path, a model's name, or True for the newest whole
                 checkpoint in `output_dir`. It wins over `resume_from_checkpoint`.
             resume_from_checkpoint: A checkpoint to go on from, with its optimizer, schedule and place in the data.
-            resume_training: Whether those three return too, or the name of the checkpoint to take them from.
+            resume_training: Whether to restore the optimizer, schedule and place in the data, or the name of the
+                checkpoint to take them from.
             ignore_data_skip: Start the epoch's data from its beginning.
             data_skip_steps: Start after the data of this many steps.
             auto_trans_ckpt: Load the weights of a checkpoint that was sharded for another number of processes.
@@ -199,7 +200,8 @@ class TaskTrainer:
             raise SettingError("There is nothing to evaluate on. Set `eval_dataset`.")
         if self._trainer is None and self._recipe.eval_dataset is None:
             self._recipe.eval_dataset = dataset  # a model may take its shape or classes from it
-        metrics: dict[str, float] = self._for_inference(eval_checkpoint, auto_trans_ckpt).evaluate(dataset)
+        trainer = self._for_inference(eval_checkpoint, auto_trans_ckpt)
+        metrics: dict[str, float] = trainer.evaluate(self._recipe.each_for_model(dataset, unwrap(trainer.model)))
         return metrics
 
     def predict(
@@ -235,16 +237,16 @@ class TaskTrainer:
             raise SettingError(f"batch_size is {batch_size}, but must be 1 or more.")
         _warn_if_unneeded(src_strategy, transform_process_num)
         trainer = self._for_inference(predict_checkpoint, auto_trans_ckpt)
-        rows = self._recipe.rows(input_data, trainer)
+        rows = self._recipe.for_model(self._recipe.rows(input_data, trainer), unwrap(trainer.model))
         with ExitStack() as stack:
             stack.enter_context(
                 temporarily(
                     trainer.args, per_device_eval_batch_size=batch_size or trainer.args.per_device_eval_batch_size
                 )
             )
-            for callback in trainer.callback_handler.callbacks:
-                if isinstance(callback, EvaluationOnly):
-                    stack.enter_context(temporarily(callback, is_predicting=True))
+            # `Trainer` sends the same event for a step of prediction as for a step of evaluation.
+            if (evaluation_only := trainer.pop_callback(EvaluationOnly)) is not None:
+                stack.callback(trainer.add_callback, evaluation_only)
             return self._recipe.predict(trainer, rows, **(self._recipe.settings.predict_kwargs | kwargs))
 
     def _start(self, checkpoint: Checkpoint, resume_from: Checkpoint, resume_training: Checkpoint) -> Start:
@@ -299,7 +301,7 @@ class TaskTrainer:
 
     def _for_training(self, start: Start, auto_trans_ckpt: bool | None) -> Any:
         if self._only_inferring_from is not None:
-            # That trainer has neither the adapter nor the new head that training may need.
+            # The current trainer was built for inference, without the adapter or new head that training may need.
             start.source = start.source or self._only_inferring_from
             self._trainer = self._only_inferring_from = None
         source = start.source
@@ -308,10 +310,13 @@ class TaskTrainer:
             if saved_by != running:
                 self._require_conversion(source, auto_trans_ckpt)
                 logger.warning(
-                    "%s was sharded for %d processes, not %d, so only its weights return.", source, saved_by, running
+                    "%s was sharded for %d processes, not %d, so only its weights are restored.",
+                    source,
+                    saved_by,
+                    running,
                 )
                 start.resumes = False
-        # The checkpoint knows its model better than the preset does.
+        # A resumed run builds the model that its checkpoint describes, which may differ from the preset's.
         if start.resumes and self._trainer is None and not sharded.is_sharded(Path(str(source))):
             self._trainer = build_trainer(self._recipe, source, for_training=True)
         if not start.resumes:
@@ -321,8 +326,8 @@ class TaskTrainer:
                 self._trainer.optimizer = None  # an earlier run's momentum isn't part of the weights
             if checkpoints_in(self._output_dir) and self._recipe.arguments.should_save:
                 logger.warning(
-                    "%s holds checkpoints of an earlier run, which `True` may take for this run's. Resume that run, "
-                    "or choose another `output_dir`.",
+                    "%s holds checkpoints of an earlier run, so its newest checkpoint may not be this run's. Resume "
+                    "that run, or choose another `output_dir`.",
                     self._output_dir,
                 )
         return self.trainer

@@ -61,7 +61,7 @@ def _batch(files: list[Path], columns: dict[str, pa.Array], features: dict[str, 
 
 
 def check_image_column(column: pa.Array, path: Path, first_row: int) -> None:
-    """Decode the images in a Parquet column. Audio is stored alike, so a cell counts if its name says image."""
+    """Decode the images in a Parquet column. Audio has the same type, so each cell's name or first bytes decide."""
     if column.type == _IMAGE:
         _check(
             (f"{path}, row {row}", io.BytesIO(cell["bytes"]))

@@ -1,4 +1,4 @@
-"""What every task starts from."""
+"""The base class of the recipes, each of which builds the data, model and trainer of one task."""
 
 import os
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ class Recipe:
 
     @cached_property
     def arguments(self) -> Any:
-        # Not made early: making any resets accelerate's state, which other trainers need until the next is built.
+        # Made on first use, because making arguments resets accelerate's state, which an existing trainer still needs.
         return build_arguments(self.classes()[1], self.config)
 
     def parts(self, checkpoint: Source, for_training: bool) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class Recipe:
         return default if own is None else self.builder.imported(own) if isinstance(own, str) else own
 
     def before_training(self, trainer: Any) -> None:
-        """Write what a checkpoint will need beside it."""
+        """Save whatever is needed, besides the weights, to use this run's checkpoints later."""
 
     # ---- Data ----
 
@@ -89,6 +89,15 @@ class Recipe:
 
     def prepared(self, dataset: Any) -> Any:
         return dataset
+
+    def for_model(self, dataset: Any, model: Any) -> Any:
+        """The last step of preparing a data set, for whatever depends on the model that was loaded."""
+        return dataset
+
+    def each_for_model(self, data: Any, model: Any) -> Any:
+        if isinstance(data, dict):
+            return {name: self.for_model(each, model) for name, each in data.items()}
+        return self.for_model(data, model)
 
     def known_data(self) -> Any:
         """A data set that shows the rows' shape, if there is any."""
@@ -120,7 +129,7 @@ class Recipe:
         return self._with_adapter(model, adapter, for_training)
 
     def pretrained(self, name: str | Path, fresh: bool = False, must_be_whole: bool = False) -> Any:
-        name = os.path.abspath(name) if os.path.isdir(name) else name  # an adapter records it
+        name = os.path.abspath(name) if os.path.isdir(name) else name  # an adapter saves this path
         config = models.load_config(name, self.settings)
         new_head = self.configure(config) or bool({"num_labels", "id2label"} & self.settings.model_config.keys())
         cls = self.auto_class or models.saved_class(config)
@@ -129,10 +138,7 @@ class Recipe:
         with models.loading(name):
             if fresh:
                 own = {key: keywords[key] for key in ("dtype", "attn_implementation") if key in keywords}
-                if hasattr(cls, "from_config"):
-                    model = cls.from_config(config, trust_remote_code=self.settings.trust_remote_code, **own)
-                else:
-                    model = cls._from_config(config, **own)
+                model = models.untrained(cls, config, self.settings.trust_remote_code, **own)
             else:
                 model, report = cls.from_pretrained(
                     name, config=config, ignore_mismatched_sizes=new_head, output_loading_info=True, **keywords
@@ -180,7 +186,7 @@ class Recipe:
         elif callable(model) and not isinstance(model, nn.Module):
             model = self.builder.call(model, self.settings.model_config)
         elif hasattr(self._adapted, "unload"):
-            self._adapted.unload()  # LoRA went into the user's instance when the last trainer was built
+            self._adapted.unload()  # building the last trainer added LoRA layers to the user's instance
             self._adapted = None
         if not isinstance(model, nn.Module):
             raise ModelError(f"`model` is {model!r:.60}, but must be an nn.Module, a name or a folder.")

@@ -145,7 +145,7 @@ class TextClassification(Classification, TextRecipe):
         config = getattr(model, "config", None)
         pad = processor.eos_token_id if processor.pad_token_id is None else processor.pad_token_id
         if config is not None and getattr(config, "pad_token_id", None) is None:
-            config.pad_token_id = pad  # a decoder finds a row's last token by it
+            config.pad_token_id = pad  # a decoder uses it to find each row's last token
         virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
         context = min(processor.model_max_length, getattr(config, "max_position_embeddings", None) or 2**20) - virtual
         tokenize = _Tokenize(processor, self.settings.max_length or context)

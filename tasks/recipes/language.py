@@ -1,5 +1,6 @@
 """The tasks that write text."""
 
+import traceback
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -50,7 +51,9 @@ class TextGeneration(TextRecipe):
         try:
             return {"predictions": trainer.generate(prompts, **keywords)}
         except ValueError as error:
-            if any(f"`{name}`" in str(error) for name in keywords):  # how `generate` refuses a setting
+            # The generation package raises this for its settings. An error from the model itself passes through.
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if frame.f_globals["__name__"].startswith("transformers.generation."):
                 raise SettingError(str(error)) from error
             raise
 

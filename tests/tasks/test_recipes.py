@@ -213,6 +213,23 @@ def test_an_autoencoder_reads_a_tables_columns_by_name(quick):
         )
 
 
+@pytest.mark.parametrize("heading", ["", "Unnamed: 0"])
+def test_the_index_that_pandas_writes_is_a_feature_only_for_a_model_that_was_trained_on_it(quick, heading):
+    Path("a.csv").write_text(f"{heading},x,y\n" + "".join(f"{n},{n / 8},0.5\n" for n in range(8)))
+    for folder, config, width in [("new", {}, 2), ("old", {"input_shape": [3]}, 3)]:
+        TaskTrainer(quick, "autoencoder", train_dataset="a.csv", output_dir=folder, model_config=config).train()
+        task = TaskTrainer(quick, "autoencoder")
+        assert task.evaluate("a.csv", folder)["eval_loss"] > 0
+        columns = list(task.predict(folder, input_data="a.csv")["predictions"][0])
+        assert (len(columns), columns[-2:]) == (width, ["x", "y"])
+
+
+@pytest.mark.parametrize("size", ["4", ["4", 4]])
+def test_an_image_size_may_be_written_as_text(quick, pictures, size):
+    task = TaskTrainer(quick, "autoencoder", train_dataset=pictures, image_size=size)
+    assert list(task.trainer.model.config.input_shape) == [3, 4, 4]
+
+
 def test_an_array_of_bytes_holds_images(quick):
     np.save("images.npy", np.full((4, 6, 6), 51, np.uint8))
     task = TaskTrainer(quick, "autoencoder", train_dataset="images.npy")

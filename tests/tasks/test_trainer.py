@@ -229,6 +229,35 @@ def test_reset_model_changes_every_matrix_or_says_why_not(saved, line):
         line(model=model, reset_model=True)
 
 
+def test_reset_model_initialises_attention_as_torch_does_and_calls_a_users_method(line):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(1))
+            self.body = nn.Transformer(64, 2, 1, 1, 64, batch_first=True)
+            self.attention = nn.MultiheadAttention(64, 2)
+
+        def _reset_parameters(self):
+            nn.init.ones_(self.scale)
+
+    model, fresh = Scaled(), Scaled()
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 9)
+    line(model=model, reset_model=True)
+    for ours, torchs in zip(model.parameters(), fresh.parameters(), strict=True):
+        assert ours.abs().max().item() == pytest.approx(torchs.abs().max().item(), rel=0.15)
+
+
+def test_reset_model_builds_the_saved_class_with_its_keywords(saved, quick):
+    keywords = {"dtype": "bfloat16", "attn_implementation": "eager"}
+    model = TaskTrainer(quick, model=saved["lm"], reset_model=True, model_kwargs=keywords).trainer.model
+    expected = AutoModelForCausalLM.from_config(tiny.lm_config(), **keywords)
+    assert type(model) is type(expected)
+    assert model.config._attn_implementation == "eager"
+    for tensors in (nn.Module.parameters, nn.Module.buffers):
+        assert [each.dtype for each in tensors(model)] == [each.dtype for each in tensors(expected)]
+
+
 @pytest.mark.parametrize(
     ("method", "keywords"),
     [

@@ -74,6 +74,16 @@ def test_an_adapter_cannot_have_peft_import_a_module(adapter, quick):
         TaskTrainer(quick, "text_generation").predict("x", input_data="a")
 
 
+def test_a_saved_prompt_does_not_load_the_tokenizer_that_it_names(saved, quick):
+    first = TaskTrainer(quick, "text_generation", saved["lm"], train_dataset=["ab"], pet_method="prompt_tuning")
+    first.train()
+    Path("x/tokenizer_config.json").write_text(json.dumps({"auto_map": {"AutoTokenizer": ["mark.go", None]}}))
+    text = {"prompt_tuning_init": "TEXT", "prompt_tuning_init_text": "a", "tokenizer_name_or_path": "x"}
+    edit("run/adapter_config.json", **text)
+    loss = TaskTrainer(quick, "text_generation").evaluate(["ab"], "run")["eval_loss"]
+    assert loss == pytest.approx(first.evaluate(["ab"])["eval_loss"])
+
+
 @pytest.mark.parametrize("architecture", ["pipeline", "AutoTokenizer", PATHS[0]])
 def test_a_config_can_name_only_a_model_class(quick, architecture):
     tiny.lm().save_pretrained("x")
