@@ -1,5 +1,6 @@
 """The collator for rows whose input is also their target."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -81,7 +82,8 @@ class AutoencoderCollator:
     def _decode(self, columns: Columns) -> Decoded:
         values = columns.values
         source = find_input(values, self.input_column, self.input_argument, self.target_column)
-        input_type = self._type_of(source, first_value(values[source]), has_mask=any(name in values for name in MASKS))
+        mask_shape = next((shape_of(first_value(values[name])) for name in MASKS if name in values), None)
+        input_type = self._type_of(source, first_value(values[source]), mask_shape)
         name = self.input_argument or ("pixel_values" if (source, input_type) == (UNNAMED, "image") else source)
         sources = {name: source}
         if self.target_column is not None:
@@ -106,12 +108,16 @@ class AutoencoderCollator:
                 batch.setdefault(key, collate_column(column, list(values[column]), dtype=self.dtype))
         return Decoded(batch, sources, input_type)
 
-    def _type_of(self, column: str, value: Any, has_mask: bool) -> InputType:
+    def _type_of(self, column: str, value: Any, mask_shape: Sequence[int] | None) -> InputType:
         if self.input_type is not None:
             return self.input_type
+        has_mask = mask_shape is not None
+        is_stored = is_stored_image(value) or is_image_path(value)
+        if mask_shape and math.prod(mask_shape) != mask_shape[-1] and not is_stored:
+            return "features"  # Such a mask marks no padding, so it goes to the model as it is.
         axes = len(shape_of(value))
         is_bytes = str(getattr(value, "dtype", "")).endswith(("uint8", "uint16"))
-        if is_stored_image(value) or is_image_path(value) or (axes == 3 and not has_mask):
+        if is_stored or (axes == 3 and not has_mask):
             return "image"
         if axes == 2 and not has_mask and (is_bytes or column in ("image", "img") or self._size or self.num_channels):
             return "image"
@@ -177,9 +183,15 @@ class AutoencoderCollator:
             # One at a time, so that a row's normalisation doesn't see another's padding.
             name, rate = extractor.model_input_names[0], extractor.sampling_rate
             sequences = [extractor(row.numpy(), sampling_rate=rate, return_tensors="pt")[name][0] for row in sequences]
-        _same_shape(columns, column, [row.new_empty(row.shape[1:]) for row in sequences if len(row)], _FOR_SEQUENCES)
         given = next((name for name in MASKS if name in columns.values), None)
         masks = self._arrays(columns, given) if given else [torch.ones(len(row)) for row in sequences]
+        # A tokenizer or a feature extractor leaves a batch dimension of 1 in front of each row.
+        sequences = [
+            row[0] if m.ndim == 2 and row.shape[:2] == m.shape and len(m) == 1 else row
+            for row, m in zip(sequences, masks, strict=True)
+        ]
+        masks = [mask[0] if mask.ndim == 2 and len(mask) == 1 else mask for mask in masks]
+        _same_shape(columns, column, [row.new_empty(row.shape[1:]) for row in sequences if len(row)], _FOR_SEQUENCES)
         for position, (row, mask) in enumerate(zip(sequences, masks, strict=True)):
             if not len(row) or mask.shape != row.shape[:1]:
                 raise DataError(

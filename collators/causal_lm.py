@@ -15,6 +15,7 @@ from .text import Tokens, encode_chat, encode_completion, encode_prompt, encode_
 # Flags that tokenized rows carry for `generate`. They mean nothing in a batch to train on.
 _FLAGS = ("use_cache", "return_dict", "output_attentions", "output_hidden_states")
 _SUPERVISION_MASKS = ("completion_mask", "assistant_masks")
+_PAIR_MASK = "trainersmith.pair_mask"
 
 
 @dataclass
@@ -29,7 +30,8 @@ class CausalLMCollator:
     | token ids, or `input_ids` shaped `(L,)` or `(1, L)` | `labels` if given, otherwise everything |
 
     A row's first label is -100, as nothing predicts it. A column with a value for each token is cut and padded with
-    the tokens. If any row was cut, the column `truncated` says which.
+    the tokens. If any row was cut, the column `truncated` says which. An `attention_mask` shaped `(L, L)` or
+    `(1, L, L)` says which tokens each token sees, and is batched as `(B, 1, L, L)`.
 
     Args:
         tokenizer: Needed unless the rows are token ids. It needn't have a pad token.
@@ -43,11 +45,14 @@ class CausalLMCollator:
     def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
         encoded = [self._encode(_as_mapping(row)) for row in rows]
         lengths = [len(row["input_ids"]) for row in encoded]
+        pairs = [row.pop(_PAIR_MASK, None) for row in encoded]
         batch = {}
         for name, values in columns_of([self._cut(row) for row in encoded]).items():
             fill = {"input_ids": self._pad_token_id(), "labels": IGNORE_INDEX}.get(name, 0)
             batch[name] = collate_column(name, values, fill)
         batch["attention_mask"] = pad([torch.ones(length, dtype=torch.long)[: self.max_length] for length in lengths])
+        if any(mask is not None for mask in pairs):
+            batch["attention_mask"] = _pair_masks(pairs, lengths)[..., : self.max_length, : self.max_length]
         if self.max_length is not None and max(lengths) > self.max_length:
             batch["truncated"] = torch.tensor(lengths) > self.max_length
         return batch
@@ -132,7 +137,10 @@ def _unpadded(row: dict[str, Any]) -> dict[str, Any]:
     ids = as_tensor(row["input_ids"])
     if ids is None or not ids.ndim or ids.numel() != ids.shape[-1] or (ids.numel() and ids.is_floating_point()):
         raise DataError(f"A row must be text, a dict or one sequence of token ids, not {row['input_ids']!r:.80}.")
-    columns = _per_token_columns(row | {"input_ids": ids.flatten().long()}, ids.numel())
+    mask = as_tensor(row.get("attention_mask"))
+    if mask is not None and ids.numel() > 1 and mask.squeeze().shape == (ids.numel(), ids.numel()):
+        row = {name: value for name, value in row.items() if name != "attention_mask"} | {_PAIR_MASK: mask.squeeze()}
+    columns = _per_token_columns(row | {_PAIR_MASK: None, "input_ids": ids.flatten().long()}, ids.numel())
     for name in ("labels", "attention_mask"):
         if name in row and name not in columns:
             raise DataError(
@@ -147,6 +155,20 @@ def _unpadded(row: dict[str, Any]) -> dict[str, Any]:
         real = columns["attention_mask"] != 0
         columns = {name: values[real] for name, values in columns.items()}
     return row | columns
+
+
+def _pair_masks(masks: list[Tensor | None], lengths: list[int]) -> Tensor:
+    """`(B, 1, L, L)`: which tokens each token sees. A row without such a mask is causal."""
+
+    def visible(mask: Tensor | None, length: int) -> Tensor:
+        if mask is None:
+            return torch.ones(length, length, dtype=torch.bool).tril()
+        # A mask that is added to the scores has zeros where a token is seen.
+        return mask == 0 if (mask < 0).any() else mask != 0
+
+    padded = pad([visible(mask, length) for mask, length in zip(masks, lengths, strict=True)], False)
+    # Each padding position sees itself, as a row that sees nothing would be NaN.
+    return (padded | torch.eye(padded.shape[-1], dtype=torch.bool) & ~padded.any(-1, keepdim=True))[:, None]
 
 
 def _one_weight_a_token(row: Mapping[str, Any]) -> Tensor:

@@ -121,7 +121,7 @@ class EmbedsCollator:
     def _completion(self, row: Mapping[str, Any], index: int) -> list[int]:
         prompt, completion = row.get("prompt"), row.get("completion")
         if isinstance(completion, np.ndarray | Tensor):
-            completion = completion.tolist()
+            completion = (completion[0] if completion.ndim == 2 and len(completion) == 1 else completion).tolist()
         if isinstance(completion, list) and completion and all(type(token) is int for token in completion):
             return completion
         if isinstance(completion, str) and not _is_chat(prompt):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
-from transformers import DataCollatorWithPadding, SequenceFeatureExtractor, Trainer
+from transformers import DataCollatorWithPadding, PreTrainedModel, SequenceFeatureExtractor, Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..collators.tensor import TensorCollator
@@ -18,7 +18,7 @@ from ..core.batches import count_rows, without_labels
 from ..core.checks.model import check_model as check_model
 from ..core.checks.vocabulary import check_token_ids, largest_table, vocabulary_sizes
 from ..core.forward import call_forward, forward_arguments, own_module
-from ..core.loading.columns import KeepColumns, as_batch, tensor_collator
+from ..core.loading.columns import KeepColumns, as_batch, tensor_collator, with_token_tensors
 from ..core.loading.repeats import CollateMarked, FilledStream, fills_last_batch, for_each_process, without_repeats
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.objective.own_loss import NoLossError, has_token_labels, mean_as_term, own_count, own_term
@@ -108,8 +108,13 @@ class LossTrainer(HookedTrainer):
 
     def _complete_batch(self, batch: Batch) -> Batch:
         """Add, mend and check columns, whichever collator made the batch. Doing so twice changes nothing."""
-        if self._settings.run_checks and "input_ids" in batch:
-            check_token_ids(batch, vocabulary_sizes(own_module(self.model)))
+        if "input_ids" not in batch:
+            return batch
+        # A forward that the user wrote may want its lists as they are.
+        if isinstance(module := own_module(self.model), PreTrainedModel):
+            batch = with_token_tensors(batch, module, self.args.device)
+        if self._settings.run_checks:
+            check_token_ids(batch, vocabulary_sizes(module))
         return batch
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:

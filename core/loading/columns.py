@@ -1,17 +1,20 @@
 """Collators for any module, which also pass on the columns that `Trainer` would remove."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ...collators.columns import collate_column, columns_of
+from ...collators.columns import collate_column, columns_of, is_empty_column
 from ...collators.tensor import TensorCollator
 from ...errors import DataError
 from ...losses.base import Batch
-from ..forward import forward_parameters
+from ...losses.term import IGNORE_INDEX
+from ..forward import forward_parameters, own_module
+
+TOKEN_COLUMNS = ("input_ids", "attention_mask", "labels", "decoder_input_ids")
 
 
 def tensor_collator(model: nn.Module, processing_class: Any) -> TensorCollator:
@@ -23,6 +26,32 @@ def tensor_collator(model: nn.Module, processing_class: Any) -> TensorCollator:
         collator.pad_token_id = processing_class.pad_token_id or 0
         collator.padding_side = "left" if processing_class.padding_side == "left" else "right"
     return collator
+
+
+def with_token_tensors(
+    batch: Batch, model: nn.Module, device: torch.device, more: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The batch with its token columns and those in `more` as tensors. One that is nothing but None is left out."""
+    completed = dict(batch)
+    for name in {*TOKEN_COLUMNS, *more} & completed.keys():
+        if is_empty_column(values := completed[name]):
+            del completed[name]
+        elif isinstance(values, list | tuple):
+            # A batch in which no row has a weight lacks the column, and there each row counts once too.
+            values = [1.0 if value is None and name == "sample_weight" else value for value in values]
+            column = collate_column(name, values, IGNORE_INDEX if name == "labels" else 0)
+            completed[name] = column.to(device) if isinstance(column, Tensor) else column
+    mask, module = completed.get("attention_mask"), own_module(model)
+    if (
+        isinstance(mask, Tensor)
+        and mask.ndim == 4
+        and not mask.is_floating_point()
+        and isinstance(module, PreTrainedModel)
+    ):
+        # A mask that is added to the scores is the one kind that every attention kernel of transformers reads.
+        hidden = torch.finfo(module.dtype).min
+        completed["attention_mask"] = torch.zeros_like(mask, dtype=module.dtype).masked_fill(mask == 0, hidden)
+    return completed
 
 
 def as_batch(batch: Any, source: str) -> Batch:

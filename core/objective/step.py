@@ -140,7 +140,7 @@ class Step:
             # An override may also run each micro-batch several times.
             allowed = (float(counted), float(counted) * len(self._seen) / len(self.batches))
             if not any(math.isclose(seen, each, rel_tol=1e-5) for each in allowed) and math.isfinite(seen):
-                what = {"example": "rows", _labelled: "labels"}.get(per, f"weights in {getattr(per, '__name__', per)}")
+                what = {"example": "rows", _labelled: "labels"}.get(per, f"of {getattr(per, '__name__', per)}")
                 raise LossError(
                     f"This step's batches had {allowed[0]:g} {what} when they were counted, but {seen:g} when the loss "
                     "saw them, so its mean would be wrong. Change rows, labels and masks in prepare_batch(model, "

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationConfig
 
-from ...collators.columns import collate_column, is_empty_column
 from ...errors import DataError, SettingError
 from ...losses.base import Batch
 from ...losses.language import NLL
@@ -19,6 +18,7 @@ from ..batches import count_rows
 from ..checks.causality import check_causal
 from ..checks.vocabulary import check_token_ids, vocabulary_sizes
 from ..forward import own_module
+from ..loading.columns import TOKEN_COLUMNS, with_token_tensors
 from ..sampling.generation import generate_within_context, generation_config
 from ..scoring.outputs import TokenOutputs
 from ..scoring.scorer import Scorer
@@ -69,12 +69,12 @@ class TokenFormat(ABC):
 
     def complete(self, batch: Batch) -> Batch:
         """The batch of any collator, with its token columns as tensors. A column of nothing but None is left out."""
-        completed = dict(batch)
-        for name in ("input_ids", "attention_mask", "labels", "decoder_input_ids", *WEIGHT_COLUMNS):
-            if is_empty_column(values := completed.get(name)):
-                completed.pop(name, None)
-            elif isinstance(values, list | tuple):
-                completed[name] = _token_column(name, list(values)).to(self.accelerator.device)
+        completed = with_token_tensors(batch, self.model, self.accelerator.device, WEIGHT_COLUMNS)
+        for name in (*TOKEN_COLUMNS, *WEIGHT_COLUMNS):
+            if isinstance(values := completed.get(name), list | tuple):
+                raise DataError(
+                    f"The column {name!r} must hold numbers in every row, but the batch has {values!r:.80}."
+                )
         if self.settings.run_checks:
             check_token_ids(completed, self.vocabulary_sizes())
         return completed
@@ -169,13 +169,3 @@ def new_scorer(fast_path: bool, is_sharded: bool) -> Scorer:
     if not fast_path:
         return Scorer("fast_path is off")
     return Scorer("the parameters are sharded over the processes" if is_sharded else None)
-
-
-def _token_column(name: str, values: list[Any]) -> Tensor:
-    if name == "sample_weight":
-        # A batch in which no row has a weight lacks the column, and there each row counts once too.
-        values = [1.0 if value is None else value for value in values]
-    column = collate_column(name, values, IGNORE_INDEX if name == "labels" else 0)
-    if not isinstance(column, Tensor):
-        raise DataError(f"The column {name!r} must hold numbers in every row, but the batch has {values!r:.80}.")
-    return column

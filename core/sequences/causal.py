@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ...collators.causal_lm import CausalLMCollator
 from ...collators.columns import pad
 from ...errors import DataError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
-from ..forward import forward_parameters, own_module
+from ..forward import forward_parameters
 from ..positions import context_length
 from ..scoring.stock import why_not_stock
 from ..upstream.engine import unwrap
@@ -54,13 +53,7 @@ class CausalFormat(TokenFormat):
     def scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         # A forward that the user wrote may do anything with its labels. A stock one would only repeat our work.
         wants_labels = "labels" in forward_parameters(model) and why_not_stock(model) is not None
-        inputs = {name: value for name, value in batch.items() if name != "labels" or wants_labels}
-        mask, module = inputs.get("attention_mask"), own_module(model)
-        if mask is not None and mask.ndim == 4 and not mask.is_floating_point() and isinstance(module, PreTrainedModel):
-            # Every attention kernel of transformers reads a mask that is added to the scores.
-            hidden = torch.finfo(module.dtype).min
-            inputs["attention_mask"] = torch.zeros_like(mask, dtype=module.dtype).masked_fill(mask == 0, hidden)
-        return model, inputs
+        return model, {name: value for name, value in batch.items() if name != "labels" or wants_labels}
 
     def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         prompts = [torch.tensor(prompt) for prompt, _ in self.split_rows(batch)]

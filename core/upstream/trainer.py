@@ -23,6 +23,7 @@ from ..checks.launch import check_launch, check_settings
 from ..checks.model import check_registration
 from ..checks.rows import naming_rows
 from ..checks.safeguards import Safeguards
+from ..forward import adapter_arguments
 from ..settings import ArgsWithDefaults, SafetySettings
 from ..signatures import by_name, extends, tolerating
 from .engine import is_sharded_at_load, shards_parameters, unwrap
@@ -226,7 +227,8 @@ class HookedTrainer(Trainer):
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
-        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *self._extra_columns]))
+        extra = [*self._extra_columns, *adapter_arguments(self.model)]
+        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *extra]))
 
     def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
         return dataset if self._selects_columns(dataset) else super()._remove_unused_columns(dataset, description)
