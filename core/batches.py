@@ -1,6 +1,6 @@
 """The rows of a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,15 +20,16 @@ def count_rows(batch: Batch) -> int:
     raise DataError(f"The batch has no column with a value for each row. It holds: {', '.join(batch) or 'nothing'}.")
 
 
-def take_rows(batch: Batch, stop: int) -> dict[str, Any]:
-    """The first `stop` rows."""
+def take_rows(batch: Batch, chosen: Sequence[int]) -> dict[str, Any]:
+    """A copy of the `chosen` rows."""
     rows = count_rows(batch)
 
     def take(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: take(part) for key, part in value.items()}
-        per_row = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim)
-        return value[:stop] if per_row and len(value) == rows else value
+        if isinstance(value, list) and len(value) == rows:
+            return [value[row] for row in chosen]
+        return value[list(chosen)] if isinstance(value, Tensor) and value.ndim and len(value) == rows else value
 
     return {name: take(value) for name, value in batch.items()}
 

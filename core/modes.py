@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .randomness import seeded
 from .upstream.layers import checkpointing_through
 from .upstream.stand_ins import temporarily
 
@@ -35,6 +36,17 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
             if torch.is_grad_enabled() or not isinstance(module, GradientCheckpointingLayer):
                 module.training = _needs_train_mode(module, undo)
         yield
+
+
+@contextmanager
+def probing(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """For a pass that only inspects `model`. It is the same each time, and leaves no trace in training."""
+    try:
+        with torch.no_grad(), evaluating(model), seeded(0, device):
+            yield
+    finally:
+        # Weights that autocast has cached without a graph would get no gradient in the pass that follows.
+        torch.clear_autocast_cache()
 
 
 class FrozenModules:

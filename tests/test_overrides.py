@@ -238,7 +238,7 @@ def test_changed_labels_are_counted_as_changed(method, split):
 @pytest.mark.parametrize("method", AFTER_COUNTING)
 def test_labels_changed_after_a_longer_step_was_counted_stop_the_run_before_its_update(method):
     trainer = causal(relabelling(method), 2, 4)
-    with pytest.raises(LossError, match=r"had 36 .* counted, but 20 when the loss saw them.*prepare_batch"):
+    with pytest.raises(LossError, match=r"when they were counted, but 20 when the loss saw them.*prepare_batch"):
         trainer.train()
     torch.testing.assert_close(trainer.model.state_dict(), tiny.lm().state_dict())
 

@@ -21,8 +21,9 @@ from ..core.forward import call_forward, forward_arguments, own_module
 from ..core.loading.columns import KeepColumns, as_batch, tensor_collator, with_token_tensors
 from ..core.loading.repeats import CollateMarked, FilledStream, fills_last_batch, for_each_process, without_repeats
 from ..core.objective.evaluation import Evaluation, Request
-from ..core.objective.own_loss import NoLossError, has_token_labels, mean_as_term, own_count, own_term
+from ..core.objective.own_loss import NoLossError, has_token_labels, mean_as_term, own_count, own_loss, own_term
 from ..core.objective.predictions import refill
+from ..core.objective.reduction_probe import Reduction, find_reduction
 from ..core.objective.step import Step, next_tokens
 from ..core.objective.terms import SOLE_TERM, TermLog, objective
 from ..core.randomness import seeded
@@ -64,6 +65,7 @@ class LossTrainer(HookedTrainer):
         self._row_counts: RowCounts | None = None
         self._evaluation: Evaluation | None = None
         self._checks_next_batch = False
+        self._reduction: Reduction | None = None
         super().__init__(*args, **kwargs)
         if (args[2] if len(args) > 2 else kwargs.get("data_collator")) is None:
             self.data_collator = self._default_collator()
@@ -91,8 +93,12 @@ class LossTrainer(HookedTrainer):
     def run_model(self, model: nn.Module, batch: Batch) -> Any:
         """Call the model with the columns that its `forward` accepts. `loss_terms` receives the result."""
         takes_count = self.model_accepts_loss_kwargs and not isinstance(model, nn.DataParallel)
-        if takes_count and has_token_labels(batch) and not self._has_own_terms():
-            batch = {**batch, "num_items_in_batch": own_count(self._own_loss_per(batch), batch)}
+        if has_token_labels(batch) and not self._has_own_terms():
+            if self._reduction is None and self._own_loss_per(batch) == "token" and self.label_smoother is None:
+                self._reduction = find_reduction(model, batch, takes_count)
+            if takes_count:
+                per = next_tokens if self._model_shifts_labels else "token"
+                batch = {**batch, "num_items_in_batch": own_count(per, batch)}
         return call_forward(model, batch)
 
     def loss_terms(self, outputs: Any, batch: Batch) -> Terms:
@@ -118,6 +124,10 @@ class LossTrainer(HookedTrainer):
         return batch
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
+        if self._reduction == "sum" and (loss := own_loss(outputs)) is not None:
+            # Training adds up the whole step. Evaluation has no step, so there the figure is per row.
+            rows = 1 if self._evaluation else (self._step or Step([batch])).rows_in_all()
+            return loss.sum() / count_rows(batch) * rows
         return own_term(self.model, outputs, batch, self._own_loss_per(batch), self.label_smoother, self.args.n_gpu)
 
     def _outputs_and_terms(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
@@ -175,7 +185,7 @@ class LossTrainer(HookedTrainer):
     # ---- One step ----
 
     def _begin_run(self, resumed_from: Path | None) -> None:
-        self._checks_next_batch = self._settings.run_checks
+        self._checks_next_batch, self._reduction = self._settings.run_checks, None
         self._row_counts = RowCounts("train_dataset") if self._token_labels else None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -263,7 +273,7 @@ class LossTrainer(HookedTrainer):
         """What the loss of the model, of the label smoother or of `compute_loss_func` is a mean over."""
         stock = type(unwrap(self.model)).__module__.startswith(("transformers.", "peft."))
         by_label = self.model_accepts_loss_kwargs or stock or self.label_smoother or self.compute_loss_func
-        if not (by_label and has_token_labels(batch)):
+        if not (by_label and has_token_labels(batch)) or self._reduction in ("example", "sum"):
             return "example"
         return next_tokens if self._model_shifts_labels else "token"
 
@@ -300,7 +310,8 @@ class LossTrainer(HookedTrainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         self._evaluation = evaluation = self._begin_evaluation(metric_key_prefix, description == "Prediction")
-        self._checks_next_batch |= self._settings.run_checks and not self.is_in_train
+        if not self.is_in_train:
+            self._checks_next_batch, self._reduction = self._settings.run_checks, None
         try:
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix

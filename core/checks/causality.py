@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import ModelError
 from ...losses.term import IGNORE_INDEX
 from ..forward import forward_arguments
-from ..modes import evaluating
-from ..randomness import seeded
+from ..modes import probing
 from ..sampling.tokens import is_full_precision
 from ..scoring.outputs import read_logits
 from ..upstream.engine import unwrap
@@ -52,8 +50,12 @@ def check_causal(model: nn.Module, inputs: Mapping[str, Any], labels: Tensor) ->
     changed = arguments[name].clone()
     changed[0, -1] = -changed[0, -1] if changed.is_floating_point() else (changed[0, -1] - 1).abs()
 
+    def predicted(row: Tensor) -> Tensor:
+        with probing(model, tokens.device):
+            return read_logits(model(**arguments | {name: row}))[0, -2].float()
+
     try:
-        first, second = (_prediction(model, arguments | {name: each}) for each in (arguments[name], changed))
+        first, second = (predicted(each) for each in (arguments[name], changed))
     except (RuntimeError, ValueError, IndexError, AssertionError):
         return  # The model takes only whole rows, or has a fault that the real batch will show.
     # A mixture of experts rounds differently when another token joins an expert.
@@ -65,13 +67,3 @@ def check_causal(model: nn.Module, inputs: Mapping[str, Any], labels: Tensor) ->
             "attention must be causal: give it a causal mask, or set is_decoder=True in its config. For a masked "
             "language model, use LossTrainer. If this is intended, set run_checks=False."
         )
-
-
-def _prediction(model: nn.Module, arguments: Mapping[str, Any]) -> Tensor:
-    """The logits that predict the last token."""
-    device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
-    with torch.no_grad(), evaluating(model), seeded(0, device):
-        logits = read_logits(model(**arguments))[0, -2].float()
-    # Weights that autocast has cached without a graph would get no gradient in the pass that follows.
-    torch.clear_autocast_cache()
-    return logits

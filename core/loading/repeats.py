@@ -103,7 +103,7 @@ def without_repeats(batch: Batch, accelerator: Accelerator, batch_size: int, is_
     if count_rows(batch) != each and mine > 0:
         logger.warning("The collator merges rows, so those repeated to fill the last batch can't be left out.")
         return batch, True
-    return take_rows(batch, max(mine, 1)), mine > 0
+    return take_rows(batch, range(max(mine, 1))), mine > 0
 
 
 def fills_last_batch(args: TrainingArguments, training: bool) -> bool:

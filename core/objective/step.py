@@ -105,6 +105,14 @@ class Step:
         if self.size == len(self.batches) == 1:
             self.batches = [batch]
 
+    def rows_in_all(self) -> Tensor | int:
+        """The step's rows over all processes, each of which must call this."""
+        rows = sum(map(count_rows, self.batches))
+        if self._accelerator is None:
+            return rows
+        total: Tensor = self._accelerator.reduce(torch.tensor(float(rows), device=self._accelerator.device), "sum")
+        return total
+
     def counts_now(self, accelerator: Accelerator) -> bool:
         """Whether the running micro-batch carries weight. Only the last of a step can be a filler."""
         return not (self.ends_with_filler and accelerator.sync_gradients)

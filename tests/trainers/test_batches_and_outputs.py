@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AutoModelForMaskedLM, Trainer
+from transformers import AutoModelForMaskedLM, Trainer, Wav2Vec2Config, Wav2Vec2ForCTC
 
 import trainersmith as ts
 from trainersmith import Term, models
@@ -340,6 +340,28 @@ def test_the_columns_that_an_adapter_reads_reach_it(cls, config):
     model = peft.get_peft_model(tiny.lm(), config)
     expected = tiny.gradient_of(lambda model: model(**torch.utils.data.default_collate(tensors(rows))).loss, model)
     tiny.assert_same_gradient(tiny.trained_gradient(cls(model, tiny.arguments(), None, rows)), expected)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+@pytest.mark.parametrize("split", [(3, 1), (2, 2), (1, 3)])
+def test_a_ctc_loss_is_reduced_over_the_step_as_the_model_reduces_it_over_a_batch(reduction, split):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    sizes |= {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4], "num_conv_pos_embedding_groups": 2}
+    no_dropout = {name: 0.0 for name in Wav2Vec2Config().to_dict() if "drop" in name}
+    config = Wav2Vec2Config(vocab_size=9, apply_spec_augment=False, ctc_loss_reduction=reduction, **sizes, **no_dropout)
+    model, labels = Wav2Vec2ForCTC(config), [[1, 2, 3, 4, 5, 6], [7], [2, 8]]
+    rows = [{"input_values": x, "labels": ids} for x, ids in zip(jobs.vectors(3, 64), labels, strict=True)]
+
+    def whole_batch(model):
+        return model(**ts.TensorCollator()(rows)).loss
+
+    loss, expected = whole_batch(model).item(), tiny.gradient_of(whole_batch, model)
+    trainer = ts.LossTrainer(
+        model, tiny.arguments(ts.LossArguments, *split, per_device_eval_batch_size=split[0]), None, rows
+    )
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(loss / 3 if reduction == "sum" else loss, rel=1e-5)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+    assert trainer.state.log_history[-1]["train_loss"] == pytest.approx(loss, rel=1e-5)
 
 
 def tensors(rows):

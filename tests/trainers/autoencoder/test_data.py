@@ -249,8 +249,8 @@ ROW_MB = (3 * 8 * 8 + 8) / 2**20
 def test_the_cache_keeps_to_its_budget_and_changes_no_batch(rows_in_budget, decodes, monkeypatch):
     rows = table(box=[[1.0] * n for n in range(1, 8)])
     plain = seen_in_training(rows, EPOCHS | {"decoded_cache_mb": 0, "input_column": "image"})
-    calls, decode = [], collating.decode_plain_pngs
-    monkeypatch.setattr(collating, "decode_plain_pngs", lambda files: calls.extend(files) or decode(files))
+    calls, decode = [], collating.read_pixels
+    monkeypatch.setattr(collating, "read_pixels", lambda file, *rest: calls.append(file) or decode(file, *rest))
     cached = seen_in_training(rows, EPOCHS | {"decoded_cache_mb": rows_in_budget * ROW_MB, "input_column": "image"})
     assert len(calls) == decodes if decodes else len(calls) >= 21
     for ours, theirs in zip(cached, plain, strict=True):
