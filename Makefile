@@ -37,7 +37,7 @@ $(VENV)-engines/installed: $(VENV)/installed
 
 $(VENV)-oldest/installed: $(VENV)/installed
 	$(overlay)
-	$(@D)/bin/pip install --quiet $$(sed -nE 's/^ +(transformers|trl)>=([0-9.]+).*/\1==\2/p' setup.cfg)
+	$(@D)/bin/pip install --quiet $$(sed -nE 's/^ +(accelerate|datasets|peft|transformers|trl)>=([0-9.]+).*/\1==\2/p' setup.cfg)
 	touch $@
 
 test-oldest: $(VENV)-oldest/installed
@@ -64,4 +64,5 @@ docs: $(VENV)/installed build/typed
 
 bench: $(VENV)/installed
 	for name in autoencoder causal_lm encoder_cache grpo; do $(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; done
+	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/faults.py

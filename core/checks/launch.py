@@ -55,6 +55,16 @@ def check_launch(model: Any, accelerator: Accelerator, args: TrainingArguments, 
         )
 
 
+def refuse_fsdp1(accelerator: Accelerator) -> None:
+    """For GRPO, which reads parameters outside a training step."""
+    if getattr(getattr(accelerator.state, "fsdp_plugin", None), "fsdp_version", None) == 1:
+        raise SettingError(
+            "GRPO can't run under FSDP1, whose flattened parameters can't be sampled from or swapped with the "
+            'reference. Use FSDP2: set fsdp_config={"version": 2}, or run `accelerate launch --use_fsdp '
+            "--fsdp_version 2 train.py`."
+        )
+
+
 def _is_xla(args: Any) -> bool:
     return bool((args.fsdp_config or {}).get("xla"))
 

@@ -17,6 +17,7 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from ...errors import SettingError
+from ..checks.launch import refuse_fsdp1
 from ..forward import transformers_models
 from ..modes import evaluating, without_dropout
 from ..rollouts.cycle import MicroBatch, Round, load_cycle, optimizer_steps, save_cycle, with_groups_together
@@ -65,6 +66,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
                 base = model.get_base_model() if hasattr(model, "get_base_model") else model
                 stack.enter_context(temporarily(base, forward=base.forward))
             super().__init__(**given | {"train_dataset": dataset_for_trl(dataset)})
+        refuse_fsdp1(self.accelerator)
         if isinstance(model, str):
             del next(transformers_models(self.model)).forward
         self.beta, self.train_dataset = config.beta, self.train_dataset if dataset is None else dataset

@@ -20,6 +20,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from trainersmith import LossArguments, LossTrainer, Term
 from trainersmith.errors import DataError, LossError, SettingError
 
+import jobs
 import tiny
 
 SPLITS = [(8, 1), (2, 4), (3, 3)]
@@ -356,3 +357,11 @@ def test_a_token_outside_the_vocabulary_names_its_row(build):
     rows = [{"input_ids": [3, token], "label": 0} for token in (4, 5, 999, 6)]
     with pytest.raises(DataError, match="Row 2 of train_dataset has the token id 999"):
         LossTrainer(build(), tiny.arguments(), train_dataset=rows).train()
+
+
+def test_a_streams_short_last_step_leaks_nothing_into_the_next():
+    rows = jobs.Stream([{"input": torch.ones(1)}] * 3)
+    args = tiny.arguments(rows=1, accumulation=2, max_steps=3)
+    trainer = LossTrainer(nn.Linear(1, 1, bias=False), args, train_dataset=rows, loss=lambda outputs, batch: outputs)
+    trainer.train()
+    assert [log["grad_norm"] for log in trainer.state.log_history[:3]] == pytest.approx([1, 1, 1])

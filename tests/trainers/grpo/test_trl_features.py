@@ -116,3 +116,26 @@ def test_images_work_as_under_trl():
     grpo = trainer(model, rows=Dataset.from_dict(rows), arguments=arguments(), beta=0.1, max_steps=2)
     grpo.train()
     assert logged(grpo, "kl")[0] < 1e-6 < logged(grpo, "kl")[1]
+
+
+def test_the_logged_means_are_trls_where_a_step_is_one_micro_batch():
+    def logs(cls):
+        rows = Dataset.from_dict({"prompt": PROMPTS})
+        model = tiny.lm()
+        model.generation_config.eos_token_id = policies.ENDS
+        settings = {"mask_truncated_completions": True, "num_iterations": 2, "max_steps": 2, "generation_kwargs": None}
+        grpo = trainer(model, cls, rows, GRPOConfig, **settings)
+        grpo.train()
+        return [value for name in ("entropy", "clip_ratio/region_mean") for value in logged(grpo, name)]
+
+    assert logs(CustomGRPOTrainer) == pytest.approx(expected := logs(GRPOTrainer), rel=1e-3) and expected[-1] > 0
+
+
+def test_the_default_reference_has_the_policys_config_and_generates_with_its_first_weights():
+    grpo, prompt = trainer(tiny.lm(), beta=0.1), torch.tensor([[5, 6, 7]])
+    grpo.train()
+    expected = tiny.lm().generate(prompt, max_new_tokens=8)
+
+    assert grpo.ref_model.config is grpo.model.config
+    assert torch.equal(grpo.ref_model.generate(prompt, max_new_tokens=8), expected)
+    assert not torch.equal(grpo.model.eval().generate(prompt, max_new_tokens=8), expected)

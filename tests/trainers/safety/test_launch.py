@@ -1,11 +1,13 @@
 import pytest
-from accelerate import ParallelismConfig
+from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig
 from transformers.distributed import DistributedConfig
 
+from trainersmith import CustomGRPOTrainer
 from trainersmith.core.checks.launch import check_launch
 from trainersmith.errors import SettingError
 
 import faulty
+import policies
 import tiny
 
 
@@ -34,3 +36,16 @@ def test_processes_that_were_launched_together_but_run_alone_are_refused(monkeyp
     monkeypatch.setenv("LOCAL_RANK", "0")
     with pytest.raises(SettingError, match=r"started 2 processes.*use_cpu=True"):
         check_launch(trainer.model, trainer.accelerator, trainer.args)
+
+
+def test_grpo_refuses_fsdp1_and_names_the_launch_that_works():
+    class UnderFsdp1(CustomGRPOTrainer):
+        def create_accelerator_and_postprocess(self):
+            super().create_accelerator_and_postprocess()
+            # accelerate keeps this plugin only on GPUs.
+            self.accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+                fsdp_version=1, sync_module_states=False
+            )
+
+    with pytest.raises(SettingError, match="accelerate launch --use_fsdp --fsdp_version 2"):
+        policies.trainer(tiny.lm(), UnderFsdp1)
