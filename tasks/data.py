@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
+from ..core.loading.frames import as_rows
 from ..errors import DataError, SettingError
 from .files.columns import column_name
 from .files.formats import format_of
@@ -42,8 +43,7 @@ class Stream(IterableDataset[Any]):
 
 
 def as_dataset(source: Any, settings: TaskSettings, may_be_endless: bool = False, has_targets: bool = True) -> Any:
-    if isinstance(source, str | os.PathLike):
-        source = read_dataset(source, **settings.read_options)
+    source = read_dataset(source, **settings.read_options) if isinstance(source, str | os.PathLike) else as_rows(source)
     if isinstance(source, datasets.Dataset | datasets.IterableDataset):
         return _renamed(source, settings.columns, has_targets)
     if settings.columns and has_targets:

@@ -14,6 +14,7 @@ from transformers import IntervalStrategy, Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from ..core.checkpoints.manifest import checkpoints_in
+from ..core.loading.frames import as_rows
 from ..core.upstream.engine import shards_parameters, unwrap
 from ..core.upstream.stand_ins import temporarily
 from ..errors import CheckpointError, DataError, SettingError
@@ -228,7 +229,7 @@ class TaskTrainer:
             **kwargs: For `generate`, over the config's `predict_kwargs`.
         """
         check_types(predict_checkpoint=predict_checkpoint)
-        if not isinstance(input_data, INPUT_TYPES):
+        if not isinstance(input_data := as_rows(input_data), INPUT_TYPES):
             kind = type(input_data).__name__
             raise TypeError(f"input_data is a {kind}, but must be a string, list, array, tensor, image or path.")
         if isinstance(input_data, list | tuple) and not input_data:

@@ -18,6 +18,7 @@ from ...losses.base import Batch, components
 from ...losses.latent import MMD
 from ...losses.precision import widened
 from ...models.autoencoders import VariationalAutoencoder
+from ..loading.frames import as_rows
 from ..modes import evaluating
 from ..randomness import seeded
 from ..upstream.engine import inside_forward
@@ -133,7 +134,7 @@ class Inference:
         collate = partial(collate_with_optional_target, self.collator)
         empty = True
         for batch in DataLoader(
-            in_batches(data, self.collator), self.parts.settings.eval_batch_size, collate_fn=collate
+            in_batches(as_rows(data), self.collator), self.parts.settings.eval_batch_size, collate_fn=collate
         ):
             empty = False
             yield self.parts.for_loss(self.to_device(self.parts.inputs.complete(batch, needs_target=False)))

@@ -14,15 +14,12 @@ from transformers.trainer_utils import has_length
 from ...collators.autoencoder import AutoencoderCollator, Decoded
 from ...collators.autoencoder_columns import Columns
 from ...collators.columns import collate_column
-from ...errors import DataError
 
 logger = logging.getLogger(__name__)
 
 
 def in_batches(dataset: Any, collator: Any, cache_bytes: int = 0, workers: int = 0) -> Any:
     """`dataset` as our collator reads it best. Any other collator, or a subclass of ours, gets plain rows."""
-    if hasattr(dataset, "iloc"):
-        raise DataError("Indexing a DataFrame gives columns, not rows. Pass `frame[feature_names].to_numpy()`.")
     if isinstance(dataset, torch.utils.data.IterableDataset):
         return dataset
     if not hasattr(dataset, "__getitem__"):

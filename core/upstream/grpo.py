@@ -19,6 +19,7 @@ from trl.trainer.utils import add_fused_lm_head
 from ...errors import SettingError
 from ..checks.launch import refuse_fsdp1
 from ..forward import transformers_models
+from ..loading.frames import as_rows
 from ..modes import evaluating, without_dropout
 from ..rollouts.cycle import MicroBatch, Round, load_cycle, optimizer_steps, save_cycle, with_groups_together
 from ..rollouts.evaluation import RolloutEvaluation
@@ -55,7 +56,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = by_name(GRPOTrainer.__init__, *args, **kwargs)
-        model, config, dataset = given["model"], given["args"], given.get("train_dataset")
+        model, config, dataset = given["model"], given["args"], as_rows(given.get("train_dataset"))
         self._gap, self._until_backward_ends = GapMonitor(), ExitStack()
         with ExitStack() as stack:
             if config.beta:

@@ -40,6 +40,13 @@ def with_transformers_config(model: Any, processing_class: Any) -> AbstractConte
     return temporarily(model, config=_ConfigStandIn(config, getattr(processing_class, "tokenizer", processing_class)))
 
 
+def with_checkpointing_switch(model: Any) -> AbstractContextManager[None]:
+    """diffusers has its own name for turning activation checkpointing on. In this block, `Trainer`'s name works too."""
+    if hasattr(model, "activation_checkpointing_enable") or not hasattr(model, "enable_gradient_checkpointing"):
+        return nullcontext()
+    return temporarily(model, activation_checkpointing_enable=lambda **_: model.enable_gradient_checkpointing())
+
+
 def as_transformers_model(model: nn.Module) -> AbstractContextManager[None]:
     """In this block, any module has the attributes that TRL reads from a policy."""
     methods = ("add_model_tags", "get_output_embeddings", "enable_input_require_grads")

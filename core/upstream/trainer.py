@@ -24,12 +24,13 @@ from ..checks.model import check_registration
 from ..checks.rows import naming_rows
 from ..checks.safeguards import Safeguards
 from ..forward import adapter_arguments
+from ..loading.frames import RowsAttribute, as_rows
 from ..settings import ArgsWithDefaults, SafetySettings
 from ..signatures import by_name, extends, tolerating
 from .engine import is_sharded_at_load, shards_parameters, unwrap
 from .fsdp import shard_with_its_part, share_tied_shards
 from .preemption import Preemption
-from .stand_ins import temporarily, with_transformers_config
+from .stand_ins import temporarily, with_checkpointing_switch, with_transformers_config
 
 Collator = Callable[[Any], Any]
 
@@ -41,6 +42,8 @@ class HookedTrainer(Trainer):
     """The parent of every trainer. It calls the safeguards and the checkpoints at the right points of the loop."""
 
     model: Any
+    train_dataset: Any = RowsAttribute()
+    eval_dataset: Any = RowsAttribute()
     _settings = ArgsWithDefaults(SafetySettings)
     _extra_columns: tuple[str, ...] = ()
     """Columns to keep, although `forward` doesn't take them."""
@@ -70,6 +73,13 @@ class HookedTrainer(Trainer):
         check_launch(self.model, self.accelerator, self.args, self.get_tp_size())
 
     # ---- The hooks ----
+
+    def _before_run(self, resumed_from: Path | None) -> None:
+        """Called before a run builds its loader."""
+
+    def _rows_to_use(self, dataset: Any, training: bool) -> Any:
+        """The rows of `dataset` that are sampled from."""
+        return dataset
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
         """What the loader reads in place of `dataset`."""
@@ -147,6 +157,7 @@ class HookedTrainer(Trainer):
             resume_from_checkpoint = str(checkpoint_to_resume(resume_from_checkpoint, self._run_folder(), self.model))
         with self._setting_up, naming_rows(self.train_dataset, "train_dataset", self._check_rows):
             self._setting_up.enter_context(with_transformers_config(self.model, self.processing_class))
+            self._setting_up.enter_context(with_checkpointing_switch(self.model))
             output: TrainOutput = super().train(resume_from_checkpoint, *args, **kwargs)
         # `log` has taken the skipped steps out of this metric.
         return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
@@ -159,6 +170,7 @@ class HookedTrainer(Trainer):
         self._progress = Progress(kwargs.get("resume_from_checkpoint"))
         if self._progress.resumed_from is None and self.args.save_strategy != "no":
             self._run_folder(kwargs.get("trial")).warn_of_earlier_run()
+        self._before_run(self._progress.resumed_from)
         try:
             with self._preemption.listening() if self._preemption else nullcontext():
                 return super()._inner_training_loop(batch_size, *args, **kwargs)
@@ -213,6 +225,7 @@ class HookedTrainer(Trainer):
     ) -> Any:
         name = {"Training": "train_dataset", "Evaluation": "eval_dataset"}.get(description, "test_dataset")
         require_rows(dataset, name)
+        dataset = self._rows_to_use(as_rows(dataset), description == "Training")
         rows = self._rows_to_load(dataset, batch_size, description == "Training")
         # A sampler that groups by length reads the data set itself.
         sample = sampler_fn and (lambda kept: sampler_fn(kept if rows is dataset else dataset))

@@ -44,6 +44,8 @@ FORMS = {
     "table": table,
     "torch_table": lambda: table().with_format("torch"),
     "table_of_lists": lambda: datasets.Dataset.from_dict({"pixels": IMAGES.tolist()}),
+    "frame": lambda: pd.DataFrame({"image": pil(), "name": list("abcdefg")}),
+    "frame_of_arrays": lambda: pd.DataFrame({"pixels": list(IMAGES.numpy())}),
     "stream": Stream,
     "iterable": lambda: dict(enumerate(pil())).values(),
     "table_stream": lambda: table().to_iterable_dataset(),
@@ -101,11 +103,6 @@ def test_mixed_sizes_are_refused_with_the_row_named_or_resized_on_request():
         trainer_for(Bare(3), rows).train()
     targets = trainer_for(Bare(3), settings={"image_size": 8}).predict(rows).label_ids
     np.testing.assert_allclose(targets[4:6], np.stack([IMAGES[4], np.ones((3, 8, 8))]), atol=1e-6)
-
-
-def test_a_data_frame_is_refused_with_the_fix():
-    with pytest.raises(DataError, match="to_numpy"):
-        trainer_for(nn.Linear(2, 2)).evaluate(pd.DataFrame(np.eye(2)))
 
 
 def test_a_truncated_file_is_named_by_its_row():

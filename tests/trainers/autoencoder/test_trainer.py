@@ -223,6 +223,15 @@ def test_autoencoder_kl_trains_on_mse_by_default_and_reloads_its_best_checkpoint
     torch.testing.assert_close(trainer.sample(2, seed=3), model.decode(latents).sample)
 
 
+def test_activation_checkpointing_reaches_a_diffusers_model():
+    model, calls = diffusers_model("AutoencoderKL"), []
+    expected = tiny.gradient_of(lambda model: F.mse_loss(model(IMAGES).sample, IMAGES), model)
+    model.decoder.mid_block.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    trainer = trainer_for(model, IMAGES, settings={"activation_checkpointing": True})
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+    assert sum(calls) == 2
+
+
 def test_autoencoder_kl_gives_its_posterior_to_the_kl_loss():
     model = diffusers_model("AutoencoderKL")
     expected = tiny.gradient_of(lambda model: model.encode(IMAGES).latent_dist.kl().mean(), model)
