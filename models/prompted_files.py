@@ -24,6 +24,7 @@ from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from ..errors import CheckpointError
+from .adapter_config import read_adapter_config
 from .prompt_encoders import READY_MADE
 from .weight_files import read_weights, write_weights
 
@@ -273,12 +274,10 @@ def _build_lm(saved: Mapping[str, Any], folder: Path) -> nn.Module:
 def _add_adapter(lm: Any, name: str, folder: Path, wrap: bool) -> Any:
     import peft  # slow to import, and only needed here
 
-    config: Any = peft.PeftConfig.from_pretrained(str(folder))
-    # Initialisations that read the base weights or a tokenizer would fail here, and the saved weights replace them.
+    config = read_adapter_config(folder)
+    # Initialisations that read the base weights would fail here, and the saved weights replace them.
     if getattr(config, "init_lora_weights", None) not in (None, True, False):
         config.init_lora_weights = True
-    if hasattr(config, "prompt_tuning_init"):
-        config.prompt_tuning_init = peft.PromptTuningInit.RANDOM
     config.base_model_name_or_path = None
     if isinstance(lm, peft.PeftModel):
         lm.add_adapter(name, config)

@@ -16,8 +16,10 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.hub import cached_file
 
 from ..core.checkpoints.weights import PROMPT_ENCODER_NAME, load_weights
+from ..core.upstream.tensors import parameter_resetter
 from ..errors import CheckpointError, ModelError, SettingError, TrainersmithError, UnknownNameError
 from ..models import autoencoders  # noqa: F401  (registers them with `AutoConfig`)
+from ..models.adapter_config import checked_adapter_settings, read_adapter_config
 from .checkpoints import looks_like_path
 from .names import require_known, suggestion
 from .settings import TaskSettings, field_names
@@ -54,12 +56,13 @@ def require_model(name: str, presets: Collection[str], settings: TaskSettings) -
 
 
 @contextmanager
-def loading(name: object) -> Iterator[None]:
-    """Surrounds every load of a model's files, and turns a failure into an error of ours."""
-    if has_file(name, ADAPTER_CONFIG) and _adapter_settings(Path(str(name))).get("megatron_config"):
-        # peft would import the module that the same file names in `megatron_core`.
-        raise CheckpointError(f"{name} holds an adapter for Megatron, which isn't supported. Remove `megatron_config`.")
+def loading(name: str | Path, **keywords: Any) -> Iterator[None]:
+    """Surrounds every load of a model's files, and turns a failure into an error of ours.
+
+    The `keywords` are those of `from_pretrained`, which say where on the hub the files are.
+    """
     try:
+        checked_adapter_settings(name, **keywords)
         yield
     except TrainersmithError:
         raise
@@ -99,7 +102,7 @@ def untrained(
 
 
 def load_config(name: str | Path, settings: TaskSettings) -> PreTrainedConfig:
-    with loading(name):
+    with loading(name, **hub_keywords(settings)):
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, **hub_keywords(settings))
     changes = dict(settings.model_config)
     require_known(changes, {*config.to_dict(), *config.attribute_map, "num_labels"}, "`model_config`")
@@ -116,19 +119,12 @@ def has_file(source: object, name: str) -> bool:
 
 def adapter_base(folder: Path, required: bool) -> str | None:
     """The folder or hub id of the model that the adapter in `folder` was trained on, unless it can't be found."""
-    base = _adapter_settings(folder).get("base_model_name_or_path")
+    base = checked_adapter_settings(folder).get("base_model_name_or_path")
     if base and isinstance(base, str) and (os.path.isdir(base) or not looks_like_path(base)):
         return base
     if required:
         raise CheckpointError(f"{folder} holds an adapter for {base!r}, which can't be found. Set `model`.")
     return None
-
-
-def _adapter_settings(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"{folder / ADAPTER_CONFIG} is damaged ({error}). Restore it.") from error
 
 
 def saved_class(config: PreTrainedConfig) -> Any:
@@ -145,28 +141,12 @@ def reset_weights(model: nn.Module) -> None:
         return
     for child in model.children():
         reset_weights(child)
-    # Users' own modules spell this method in either way.
-    if (reset := getattr(model, "reset_parameters", None) or _own_method(model, "_reset_parameters")) is not None:
+    if (reset := parameter_resetter(model)) is not None:
         reset()
-    elif isinstance(model, nn.MultiheadAttention):
-        # These two classes have no public method, so this repeats what their constructors do.
-        for name, parameter in model.named_parameters():
-            if name in ("bias_k", "bias_v"):
-                nn.init.xavier_normal_(parameter)
-            elif name != "out_proj.weight":
-                (nn.init.xavier_uniform_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
-    elif isinstance(model, nn.Transformer):
-        for matrix in (parameter for parameter in model.parameters() if parameter.ndim > 1):
-            nn.init.xavier_uniform_(matrix)
     elif names := [name for name, _ in model.named_parameters(recurse=False)]:
         raise ModelError(
             f"reset_model can't initialise {type(model).__name__}.{names[0]}. Give the class `reset_parameters`."
         )
-
-
-def _own_method(model: nn.Module, name: str) -> Any:
-    method = getattr(model, name, None)
-    return None if method is None or method.__module__.startswith("torch.") else method
 
 
 def with_adapter(model: Any, settings: TaskSettings, task_type: str | None, defaults: dict[str, Any]) -> nn.Module:
@@ -197,17 +177,14 @@ def with_saved_adapter(model: Any, folder: Path) -> nn.Module:
     import peft
 
     with loading(folder):
-        config = peft.PeftConfig.from_pretrained(str(folder))
+        config = read_adapter_config(folder)
         adapted: Any
         if config.is_prompt_learning and not (folder / PROMPT_ENCODER_NAME).is_file():
             # Only the prompt itself was saved. peft calls that untrainable, but it trains like any other.
-            adapted = peft.PeftModel.from_pretrained(model, folder)
+            adapted = peft.PeftModel.from_pretrained(model, folder, config=config)
             adapted.prompt_encoder.requires_grad_(True)
         else:
             config.inference_mode = False
-            if isinstance(config, peft.PromptTuningConfig):
-                # Starting from a text would load the tokenizer that the folder names, and the weights replace it.
-                config.prompt_tuning_init = peft.PromptTuningInit.RANDOM
             adapted = peft.get_peft_model(model, config)
             load_weights(adapted, folder)
     return cast(nn.Module, adapted)

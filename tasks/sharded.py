@@ -1,5 +1,6 @@
 """Checkpoints that DeepSpeed or FSDP split over processes, joined by the engine's own converter."""
 
+import glob
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 from ..core.checkpoints.weights import weight_files
 from ..errors import CheckpointError
 from ..models.weight_files import read_weights, write_weights
+from .pickles import check_fsdp_metadata, check_zero_shard
 
 
 def is_sharded(folder: Path) -> bool:
@@ -53,15 +55,22 @@ def _fsdp_shards(folder: Path) -> Path | None:
 
 
 def _from_zero(folder: Path) -> dict[str, Tensor]:
+    if not (folder / "latest").is_file():
+        raise CheckpointError(f"{folder} lacks the file `latest`, which names the folder of its shards. Restore it.")
+    tag = (folder / "latest").read_text().strip()
+    # The converter takes the whole path for a pattern, so the same pattern finds every file that it may load.
+    for file in glob.glob(str(folder / tag / "*_states.pt")):
+        check_zero_shard(Path(file))
     try:
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
     except ImportError:
         raise CheckpointError(f"{folder} was sharded by DeepSpeed. Install deepspeed to join its weights.") from None
-    weights: dict[str, Tensor] = get_fp32_state_dict_from_zero_checkpoint(str(folder))
+    weights: dict[str, Tensor] = get_fp32_state_dict_from_zero_checkpoint(str(folder), tag)
     return weights
 
 
 def _from_fsdp(shards: Path, scratch: Path) -> dict[str, Tensor]:
+    check_fsdp_metadata(shards / ".metadata")
     file = scratch / "joined.pt"
     dcp_to_torch_save(shards, file)
     saved: dict[str, Any] = read_weights(file)

@@ -1,6 +1,6 @@
 """What PyTorch keeps private about tensors and modules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -37,3 +37,8 @@ def base_of_view(tensor: Tensor) -> Tensor | None:
 def times_changed(tensor: Tensor) -> int:
     """A counter that rises whenever `tensor` is changed in place."""
     return tensor._version
+
+
+def parameter_resetter(module: nn.Module) -> Callable[[], object] | None:
+    """The method that initialises the module's own parameters. Attention and transformer layers keep it private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

@@ -135,7 +135,7 @@ class Recipe:
         cls = self.auto_class or models.saved_class(config)
         # Half-precision weights would round small updates away. `bf16: true` gives mixed precision.
         keywords = {"dtype": torch.float32, **self.settings.model_kwargs, **models.hub_keywords(self.settings)}
-        with models.loading(name):
+        with models.loading(name, **models.hub_keywords(self.settings)):
             if fresh:
                 own = {key: keywords[key] for key in ("dtype", "attn_implementation") if key in keywords}
                 model = models.untrained(cls, config, self.settings.trust_remote_code, **own)
@@ -165,7 +165,7 @@ class Recipe:
         if isinstance(checkpoint, Path):
             load_weights(model, checkpoint)
         elif isinstance(model, PreTrainedModel):
-            with models.loading(checkpoint):
+            with models.loading(checkpoint, **models.hub_keywords(self.settings)):
                 keywords = models.hub_keywords(self.settings)
                 model.load_state_dict(
                     type(model).from_pretrained(checkpoint, config=model.config, **keywords).state_dict()
@@ -243,7 +243,7 @@ class Recipe:
             made = self.builder.imported(str(source))
             return made() if isinstance(made, type) or hasattr(made, "__code__") else made
         name = self.config.task.models.get(str(source), {}).get("model", source)
-        with models.loading(name):
+        with models.loading(name, **models.hub_keywords(self.settings)):
             return auto_class.from_pretrained(name, **models.hub_keywords(self.settings), **keywords)
 
     # ---- Prediction ----

@@ -71,5 +71,5 @@ def test_a_zero3_checkpoint_of_two_processes_serves_one(saved, quick, texts, cap
 
     task = TaskTrainer(settings, output_dir="second", learning_rate=0.0)
     task.train(resume_from_checkpoint="run/checkpoint-2", auto_trans_ckpt=True)
-    assert "only its weights return" in caplog.text
+    assert "only its weights are restored" in caplog.text
     assert task.evaluate()["eval_loss"] == pytest.approx(trained["eval_loss"], rel=1e-5)

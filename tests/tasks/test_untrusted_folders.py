@@ -1,17 +1,23 @@
 """A model, adapter or checkpoint folder is data: nothing that it holds or names is imported."""
 
 import json
+import os
+import pickle
+import shutil
 import sys
 from pathlib import Path
 
 import peft
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from transformers import AutoModelForCausalLM
 
 from trainersmith import TaskTrainer
 from trainersmith.errors import CheckpointError, SettingError
+from trainersmith.models import PromptedLM
 from trainersmith.tasks.objects import Builder
+from trainersmith.tasks.sharded import joined
 
 import tiny
 
@@ -72,6 +78,62 @@ def test_an_adapter_cannot_have_peft_import_a_module(adapter, quick):
     edit("x/adapter_config.json", megatron_config={"a": 1}, megatron_core="megatron.mark")
     with pytest.raises(CheckpointError, match="megatron_config"):
         TaskTrainer(quick, "text_generation").predict("x", input_data="a")
+
+
+def test_an_adapter_cannot_have_peft_load_further_adapters(adapter, quick):
+    edit("x/adapter_config.json", peft_type="XLORA", adapters={"0": "elsewhere"})
+    with pytest.raises(CheckpointError, match="X-LoRA"):
+        TaskTrainer(quick, "text_generation").predict("x", input_data="a")
+
+
+def test_a_prompted_models_adapter_cannot_have_peft_import_a_module(adapter):
+    PromptedLM(adapter).save_pretrained("prompted")
+    edit("prompted/lm/adapters/default/adapter_config.json", megatron_config={"a": 1}, megatron_core="x.mark")
+    sys.path.insert(0, os.getcwd())
+    with pytest.raises(CheckpointError, match="megatron_config"):
+        PromptedLM.from_pretrained("prompted")
+
+
+def test_an_adapter_on_the_hub_cannot_have_peft_import_a_module(adapter, saved, quick):
+    """The hub is offline, and the adapter lies in its cache under a revision of its own."""
+    edit("x/adapter_config.json", megatron_config={"a": 1}, megatron_core="x.mark")
+    shutil.copy(Path(saved["lm"], "config.json"), "x")
+    shutil.copytree("x", Path("cache/models--someone--adapter/snapshots", commit := "a" * 40))
+    sys.path.insert(0, os.getcwd())
+    place = {"cache_dir": "cache", "revision": commit}
+    with pytest.raises(CheckpointError, match="megatron_config"):
+        _ = TaskTrainer(quick, "text_generation", "someone/adapter", model_kwargs=place).trainer
+
+
+class Marker:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_fsdp_metadata_cannot_name_a_function():
+    Path("x/.metadata").write_bytes(pickle.dumps(Marker()))
+    with pytest.raises(CheckpointError, match=r"\.metadata.*names \w+\.mkdir"), joined(Path("x")):
+        pass
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_fsdp_shards_cannot_hold_a_pickle():
+    dcp.save({"model": {"weight": torch.ones(2), "extra": Marker()}}, checkpoint_id="x")
+    with pytest.raises(CheckpointError, match=r"'model\.extra' isn't a tensor"), joined(Path("x")):
+        pass
+
+
+@pytest.mark.parametrize("kind", ["optim", "model"])
+@pytest.mark.parametrize(("latest", "place"), [("global_step1", "global_step1"), ("[a]", "a")])
+@pytest.mark.parametrize("form", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}])
+def test_zero_shards_cannot_name_a_function(kind, latest, place, form):
+    for folder in {"global_step1", latest, place}:
+        Path("x", folder).mkdir()
+        torch.save({}, f"x/{folder}/0_optim_states.pt")
+    Path("x/latest").write_text(latest)
+    torch.save(Marker(), f"x/{place}/0_{kind}_states.pt", **form)
+    with pytest.raises(CheckpointError, match=f"{kind}_states.pt.*could run code"), joined(Path("x")):
+        pass
 
 
 def test_a_saved_prompt_does_not_load_the_tokenizer_that_it_names(saved, quick):
