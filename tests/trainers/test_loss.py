@@ -365,3 +365,24 @@ def test_a_streams_short_last_step_leaks_nothing_into_the_next():
     trainer = LossTrainer(nn.Linear(1, 1, bias=False), args, train_dataset=rows, loss=lambda outputs, batch: outputs)
     trainer.train()
     assert [log["grad_norm"] for log in trainer.state.log_history[:3]] == pytest.approx([1, 1, 1])
+
+
+def test_a_term_that_is_only_logged_may_be_nan():
+    def loss(outputs, batch):
+        return {"fit": outputs.square(), "watched": Term(outputs * torch.nan, weight=0)}
+
+    rows = jobs.regression_rows()[:4]
+    trainer = LossTrainer(jobs.Network(), tiny.arguments(), train_dataset=rows, loss=loss)
+    expected = tiny.gradient_of(
+        lambda model: model(torch.stack([row["x"] for row in rows])).square().mean(), jobs.Network()
+    )
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
+def test_a_skipped_step_is_left_out_of_each_terms_log():
+    rows = [{"input": torch.tensor([x])} for x in (1.0, torch.nan, 3.0)]
+    args = tiny.arguments(rows=1, max_steps=3, logging_steps=3, learning_rate=0.0, train_sampling_strategy="sequential")
+    model = nn.Linear(1, 1, bias=False)
+    trainer = LossTrainer(model, args, train_dataset=rows, loss=lambda outputs, batch: {"fit": outputs})
+    trainer.train()
+    assert trainer.state.log_history[0]["fit_loss"] == pytest.approx(2 * model.weight.item())

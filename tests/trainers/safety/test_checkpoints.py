@@ -98,6 +98,19 @@ def test_a_kill_while_replacing_the_only_checkpoint_loses_nothing():
     faulty.assert_identical(faulty.trained(resume=True, **SAVING), whole)
 
 
+def test_every_file_is_on_the_disk_before_the_checkpoint_has_its_name(monkeypatch):
+    flushed, fsync = set(), os.fsync
+
+    def noting(descriptor):
+        if not Path("out/checkpoint-2").exists():
+            flushed.add(os.fstat(descriptor).st_ino)
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    faulty.trained(**SAVING | {"max_steps": 2})
+    assert {file.stat().st_ino for file in Path("out/checkpoint-2").iterdir()} <= flushed
+
+
 def write_notes(*names):
     for name in names:
         Path("out", name).mkdir(parents=True)
