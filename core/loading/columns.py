@@ -38,7 +38,8 @@ def with_token_tensors(
             del completed[name]
         elif isinstance(values, list | tuple):
             # A batch in which no row has a weight lacks the column, and there each row counts once too.
-            values = [1.0 if value is None and name == "sample_weight" else value for value in values]
+            one = {"sample_weight": 1.0, "token_weights": [1.0] * _label_width(batch)}.get(name)
+            values = [one if value is None else value for value in values]
             column = collate_column(name, values, IGNORE_INDEX if name == "labels" else 0)
             completed[name] = column.to(device) if isinstance(column, Tensor) else column
     mask, module = completed.get("attention_mask"), own_module(model)
@@ -52,6 +53,10 @@ def with_token_tensors(
         hidden = torch.finfo(module.dtype).min
         completed["attention_mask"] = torch.zeros_like(mask, dtype=module.dtype).masked_fill(mask == 0, hidden)
     return completed
+
+
+def _label_width(batch: Batch) -> int:
+    return labels.shape[-1] if isinstance(labels := batch.get("labels"), Tensor) and labels.ndim else 0
 
 
 def as_batch(batch: Any, source: str) -> Batch:

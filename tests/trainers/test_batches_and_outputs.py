@@ -117,14 +117,13 @@ def test_shift_labels_are_the_labels_of_the_next_positions():
 
 
 @pytest.mark.parametrize("split", [(4, 1), (2, 2), (1, 4)])
-def test_a_row_without_a_sample_weight_counts_once(split):
-    def gradient(weights, *split):
-        rows = [{"input_ids": ids} | ({"sample_weight": w} if w else {}) for ids, w in zip(IDS, weights, strict=True)]
-        return tiny.trained_gradient(
-            ts.CausalLMTrainer(tiny.lm(), tiny.arguments(ts.LossArguments, *split), None, rows)
-        )
-
-    tiny.assert_same_gradient(gradient([3.0, None, None, None], *split), gradient([3.0, 1.0, 1.0, 1.0], 4, 1))
+@pytest.mark.parametrize("column", ["sample_weight", "token_weights"])
+def test_a_row_without_a_weight_counts_once(column, split):
+    rows = [{"input_ids": ids} for ids in IDS]
+    rows[1][column] = 3.0 if column == "sample_weight" else [3.0] * 3
+    trainer = ts.CausalLMTrainer(tiny.lm(), tiny.arguments(ts.LossArguments, *split), None, rows)
+    expected = tiny.gradient_of(lambda model: mean_nll(model, [*IDS, IDS[1], IDS[1]]), tiny.lm())
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
 
 
 # ---- What a model returns ----
