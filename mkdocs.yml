@@ -18,6 +18,7 @@ nav:
       - TaskTrainer: tasks.md
   - Guides:
       - Writing a loss: losses.md
+      - Recipes: recipes.md
       - Data files: files.md
       - Checks and checkpoints: safety.md
       - Several processes: distributed.md

@@ -8,20 +8,32 @@ import numpy as np
 import torch
 
 
+class RandomState:
+    """The present state of Python's, NumPy's and PyTorch's generators, from which draws can be made again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._on_host = device, (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        random.setstate(self._on_host[0])
+        np.random.set_state(self._on_host[1])
+        torch.set_rng_state(self._on_host[2])
+        if self._on_device is not None:
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Run a block from `seed`, then put Python's, NumPy's and PyTorch's generators back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng(devices=[] if on_cpu else [device], device_type=device.type):
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        # `torch.manual_seed` would also reseed the devices that aren't forked.
-        torch.default_generator.manual_seed(seed)
-        if not on_cpu:
-            torch.get_device_module(device).manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    before = RandomState(device)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # `torch.manual_seed` would also reseed the other devices, whose state isn't put back.
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+    try:
+        yield
+    finally:
+        before.restore()

@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar, cast
 Arguments_co = TypeVar("Arguments_co", covariant=True)
 
 
-def setting(default: Any, help: str) -> Any:
-    """A dataclass field that `HfArgumentParser` can describe."""
-    return field(default=default, metadata={"help": help})
+def setting(default: Any, help: str, kw_only: bool = False) -> Any:
+    """A dataclass field that `HfArgumentParser` can describe. A `kw_only` one moves no subclass's positional fields."""
+    return field(default=default, metadata={"help": help}, kw_only=kw_only)
 
 
 @dataclass

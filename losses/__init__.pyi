@@ -1,4 +1,6 @@
+from .adversarial import Adversarial as Adversarial
 from .base import Loss as Loss
+from .contrastive import InfoNCE as InfoNCE
 from .distillation import Distillation as Distillation
 from .language import DFT as DFT
 from .language import NLL as NLL
@@ -19,4 +21,5 @@ from .reconstruction import MSE as MSE
 from .reconstruction import Huber as Huber
 from .sparsity import DeadLatents as DeadLatents
 from .sparsity import L1Sparsity as L1Sparsity
+from .term import StepTerm as StepTerm
 from .term import Term as Term

@@ -13,7 +13,7 @@ from .autoencoding import DECODING, find, mask_for, reduced, require, row_sums
 from .base import Batch, Loss
 from .precision import widened
 from .reconstruction import Likelihood, Reduction, checked_reduction, negative_log_likelihood
-from .term import Term
+from .term import StepTerm, Term
 
 if TYPE_CHECKING:
     from transformers import TrainerState
@@ -113,32 +113,38 @@ def importance_sampled_nll(
 class MMD(Loss):
     """The unbiased squared maximum mean discrepancy between a batch's `latent` output and draws from the prior.
 
-    Tolstikhin et al. (2018), Wasserstein Auto-Encoders. It compares examples with each other, so it depends on how
-    rows are split into batches. A batch of one row gives 0.
+    Tolstikhin et al. (2018), Wasserstein Auto-Encoders. It compares examples with each other, so without `whole_step`
+    it depends on how rows are split into batches. A single row gives 0.
 
     Args:
         kernel: `"imq"`, c / (c + d²), or `"rbf"`, exp(-d² / c).
         scale: The constant c. By default twice the number of latent units, the prior's expected d².
+        whole_step: Compare all the latents of an optimizer step, over its micro-batches and processes, as a `StepTerm`.
     """
 
-    def __init__(self, kernel: Literal["imq", "rbf"] = "imq", scale: float | None = None) -> None:
+    def __init__(
+        self, kernel: Literal["imq", "rbf"] = "imq", scale: float | None = None, *, whole_step: bool = False
+    ) -> None:
         if kernel not in ("imq", "rbf"):
             raise SettingError(f"kernel={kernel!r} is unknown. Use 'imq' or 'rbf'.")
         if scale is not None and scale <= 0:
             raise SettingError(f"MMD's scale must be positive, not {scale}.")
-        self.kernel, self.scale = kernel, scale
+        self.kernel, self.scale, self.whole_step = kernel, scale, whole_step
 
     def __call__(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         latent = widened(require(outputs, "latent", "MMD"))
-        mask = mask_for(latent, batch, ndim=3)
+        tensors = [latent] if (mask := mask_for(latent, batch, ndim=3)) is None else [latent, mask]
+        return {"mmd": StepTerm(self._estimate, *tensors) if self.whole_step else Term(self._estimate(*tensors))}
+
+    def _estimate(self, latent: Tensor, mask: Tensor | None = None) -> Tensor:
         latent = (latent if mask is None else latent[mask.bool()]).flatten(1)
         count = len(latent)
         if count < 2:
-            return {"mmd": Term(latent.sum() * 0)}
+            return latent.sum() * 0
         prior = torch.randn_like(latent)
         # A point's kernel with itself is 1, and the unbiased estimate leaves those out.
         within = self._gram(latent, latent).sum() + self._gram(prior, prior).sum() - 2 * count
-        return {"mmd": Term(within / (count * (count - 1)) - 2 * self._gram(latent, prior).mean())}
+        return within / (count * (count - 1)) - 2 * self._gram(latent, prior).mean()
 
     def _gram(self, left: Tensor, right: Tensor) -> Tensor:
         squared = (left.square().sum(1, keepdim=True) + right.square().sum(1) - 2 * left @ right.T).clamp_min(0)

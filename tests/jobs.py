@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import T5Config, T5ForConditionalGeneration
 
 import trainersmith as ts
-from trainersmith import Term, losses, models
+from trainersmith import StepTerm, Term, losses, models
 
 import tiny
 
@@ -94,6 +94,50 @@ def dropout(lm, **settings):
     return ts.LossTrainer(Network(dropout=0.3), arguments(**settings), **data(regression_rows()), loss=two_terms)
 
 
+class LearnedLoss(nn.Module):
+    """Its second weight has a gradient only in batches with a large input, so at times on one process alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.rare = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(()))
+
+    def forward(self, outputs, batch):
+        is_large = batch["x"].amax(1) > 1.5
+        rare = is_large * self.rare * outputs.square().sum(1) if is_large.any() else torch.zeros(len(outputs))
+        return {"fit": Term((self.weight * outputs - batch["labels"]) ** 2, per="known"), "rare": rare}
+
+
+def learned_loss(lm, **settings):
+    args = arguments(max_grad_norm=0.5, loss_learning_rate=0.3, **settings)
+    return ts.LossTrainer(Network(), args, **data(regression_rows()), loss=LearnedLoss())
+
+
+class TwoViews(ts.LossTrainer):
+    def run_model(self, model, batch):
+        return model(batch["x"]), model(batch["labels"])
+
+
+def contrastive(lm, dropout=0.0, **settings):
+    info_nce = losses.InfoNCE(0.5, symmetric=True, learn_temperature=True)
+    return TwoViews(Network(dropout), arguments(**settings), **data(regression_rows()), loss=info_nce)
+
+
+def contrastive_dropout(lm, **settings):
+    return contrastive(lm, dropout=0.3, **settings)
+
+
+class MeanTeacher(ts.LossTrainer):
+    def prepare_batch(self, model, batch):
+        return {**batch, "known": batch["known"] | (self.ema_model(batch["x"]) > 0)}
+
+    def loss_terms(self, outputs, batch):
+        return two_terms(outputs, batch) | {"consistency": (outputs - self.ema_model(batch["x"])) ** 2}
+
+
+def mean_teacher(lm, **settings):
+    return MeanTeacher(Network(), arguments(ema_decay=0.7, **settings), **data(regression_rows()))
+
+
 def token_rows():
     """In order, the second process's first batch has no supervised token, and the first's needs no padding."""
     ids = [tiny.tokenizer()(text)["input_ids"] for text in ["abc", "def", *WORDS[1:8]]]
@@ -124,6 +168,31 @@ def causal_lm_compiled(lm, **settings):
     return causal_lm(lm, torch_compile=True, torch_compile_backend="eager", **settings)
 
 
+def spread(outputs, batch):
+    """A term that couples rows of different lengths, with a mask among its tensors."""
+    supervised = batch["labels"] != -100
+    term = StepTerm(lambda values, mask: values[mask].square().sum().add(1).sqrt(), outputs.log_probs, supervised)
+    return {"spread": term}
+
+
+def causal_lm_step_term(lm, loss=spread, **settings):
+    args = arguments(ts.CausalLMArguments, train_sampling_strategy="sequential", max_grad_norm=0.5, **settings)
+    return ts.CausalLMTrainer(lm(), args, **data(token_rows()), processing_class=tiny.tokenizer(), loss=loss)
+
+
+class WeightedSpread(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def forward(self, outputs, batch):
+        return {"spread": spread(outputs, batch)["spread"].scaled(self.weight)}
+
+
+def causal_lm_learned_loss(lm, **settings):
+    return causal_lm_step_term(lm, WeightedSpread(), **settings)
+
+
 def autoencoder_trainer(model_class, sizes, settings, **extra):
     torch.manual_seed(0)
     model = model_class(model_class.config_class(input_shape=(6,), **sizes))
@@ -132,6 +201,19 @@ def autoencoder_trainer(model_class, sizes, settings, **extra):
 
 def autoencoder(lm, **settings):
     return autoencoder_trainer(models.Autoencoder, {"hidden_sizes": [8], "latent_size": 3}, settings)
+
+
+def adversarial(lm, norm=nn.Identity, **settings):
+    torch.manual_seed(1)
+    discriminator = nn.Sequential(nn.Linear(6, 5), norm(), nn.Tanh(), nn.Linear(5, 1))
+    terms = losses.L1() + losses.Adversarial(discriminator, start_step=1, adaptive_weight=True)
+    terms, settings = terms + losses.MMD(whole_step=True), {"max_grad_norm": 0.2, **settings}
+    return autoencoder_trainer(models.Autoencoder, {"hidden_sizes": [8], "latent_size": 3}, settings, loss=terms)
+
+
+def adversarial_batch_norm(lm, **settings):
+    """Each process's discriminator gathers other statistics."""
+    return adversarial(lm, lambda: nn.BatchNorm1d(5), dataloader_drop_last=True, **settings)
 
 
 def sparse_autoencoder(lm, **settings):
@@ -234,6 +316,8 @@ def sampled_grpo(lm, **settings):
 def weights_in(folder):
     weights = {name: value for file in Path(folder).glob("*.safetensors") for name, value in load_file(file).items()}
     assert weights
+    if (averaged := Path(folder, "ema")).exists():
+        weights |= {f"ema/{name}": value for name, value in weights_in(averaged).items()}
     return weights
 
 

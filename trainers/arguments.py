@@ -11,6 +11,14 @@ from ..core.settings import SafetySettings, setting
 class LossArguments(SafetySettings, TrainingArguments):
     """`TrainingArguments` with the settings of `LossTrainer`."""
 
+    loss_learning_rate: float | None = setting(
+        None, "The peak learning rate of the loss's own parameters. By default, the model's.", kw_only=True
+    )
+    ema_decay: float | None = setting(
+        None, "Keep a moving average of the weights, `trainer.ema_model`, with this decay a step.", kw_only=True
+    )
+    eval_with_ema: bool = setting(True, "With ema_decay, evaluate and predict with the average.", kw_only=True)
+
 
 @dataclass
 class LanguageArguments(LossArguments):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.trainer_utils import PredictionOutput
 
@@ -170,7 +171,7 @@ class AutoencoderTrainer(LossTrainer):
     def _outputs_and_terms(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
         batch.update(self._parts.for_loss(batch))
         outputs, terms = super()._outputs_and_terms(model, batch)
-        if self._step is not None and self._evaluation is None:
+        if self._step is not None and self._evaluation is None and torch.is_grad_enabled():
             self._idle_steps.observe(self._parts.module, outputs, batch, self._step.counts_now(self.accelerator))
         return outputs, terms
 

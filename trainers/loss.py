@@ -20,6 +20,8 @@ from ..core.checks.vocabulary import check_token_ids, largest_table, vocabulary_
 from ..core.forward import call_forward, forward_arguments, own_module
 from ..core.loading.columns import KeepColumns, as_batch, tensor_collator, with_token_tensors
 from ..core.loading.repeats import CollateMarked, FilledStream, fills_last_batch, for_each_process, without_repeats
+from ..core.modes import evaluating
+from ..core.objective.coupling import Coupling, Rerun
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.objective.own_loss import NoLossError, has_token_labels, mean_as_term, own_count, own_loss, own_term
 from ..core.objective.predictions import refill
@@ -48,7 +50,7 @@ class LossTrainer(HookedTrainer):
 
     Args:
         loss: A function from `(outputs, batch)` to a `Term`, a tensor or a dict of them. Or override `loss_terms`.
-            With neither, the model's own loss is used.
+            With neither, the model's own loss is used. If it is an `nn.Module`, its parameters are trained too.
         metrics: `evaluate` modules or their names, and torchmetrics objects: one, a list, or a dict that names them.
             They are fed batch by batch.
     """
@@ -62,6 +64,7 @@ class LossTrainer(HookedTrainer):
         self.loss = loss
         self._metric_set, self._term_log = MetricSet(metrics), TermLog()
         self._step: Step | None = None
+        self._coupling: Coupling | None = None
         self._row_counts: RowCounts | None = None
         self._evaluation: Evaluation | None = None
         self._checks_next_batch = False
@@ -79,14 +82,21 @@ class LossTrainer(HookedTrainer):
                 "there is exact under gradient accumulation only if every micro-batch counts the same. Override "
                 "loss_terms instead to get the exact gradient."
             )
+        self._check_beside_model()
+
+    @property
+    def ema_model(self) -> nn.Module | None:
+        """With `ema_decay`, the moving average of the model: a frozen copy in eval mode. Otherwise None."""
+        average = self._moving_average(check=not self.is_in_train)
+        return average.model if average else None
 
     # ---- What users override ----
 
     def prepare_batch(self, model: nn.Module, batch: Batch) -> Batch:
         """The batch to use in place of `batch`: the place to mask, noise or relabel.
 
-        It runs once for each micro-batch, without gradients, before the step's denominators are counted. In
-        evaluation its random draws are seeded.
+        It runs once for each micro-batch, before the step's denominators are counted, without gradients and with
+        `model` in eval mode. In evaluation its random draws are seeded.
         """
         return batch
 
@@ -106,6 +116,12 @@ class LossTrainer(HookedTrainer):
         return (self._default_terms if self.loss is None else self.loss)(outputs, batch)
 
     # ---- What the other trainers override ----
+
+    def _given_loss(self) -> object:
+        return self.loss
+
+    def _ema_decay(self) -> float | None:
+        return self._settings.ema_decay
 
     def _default_collator(self) -> Collator:
         if isinstance(self.processing_class, SequenceFeatureExtractor):
@@ -178,7 +194,7 @@ class LossTrainer(HookedTrainer):
         if not overrides(self, "prepare_batch"):
             return batch
         model = self.model_wrapped if self._is_sharded else unwrap(self.model)
-        with nullcontext() if seed is None else seeded(seed, self.args.device), torch.no_grad():
+        with nullcontext() if seed is None else seeded(seed, self.args.device), torch.no_grad(), evaluating(model):
             prepared = inside_forward(model, lambda module: (None, self.prepare_batch(module, dict(batch))))[1]
         return self._complete_batch(as_batch(prepared, "prepare_batch"))
 
@@ -192,10 +208,12 @@ class LossTrainer(HookedTrainer):
         try:
             return super().train(*args, **kwargs)
         finally:
-            self._step = None
+            self._step = self._coupling = None
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        step = self._step = Step([], self.accelerator if self.args.average_tokens_across_devices else None)
+        joins_processes = self.args.average_tokens_across_devices
+        step = self._step = Step([], self.accelerator if joins_processes else None)
+        self._coupling = Coupling(step, self.accelerator, (self.args.seed, self.state.global_step), joins_processes)
 
         def batches() -> Iterator[Batch]:
             for loaded in epoch_iterator:
@@ -236,17 +254,26 @@ class LossTrainer(HookedTrainer):
     def _objective(
         self, model: nn.Module, batch: dict[str, Any], step: Step | None, counts: bool
     ) -> tuple[Tensor, Any]:
+        evaluation, coupling = self._evaluation, self._coupling
+        if step is None or coupling is None:
+            seed = self.args.seed, evaluation.batches if evaluation else 0
+            coupling = Coupling(Step([batch]), self.accelerator, seed, joins_processes=evaluation is not None)
+            counts = evaluation is None or evaluation.counts
+        coupling.begin_batch()
         try:
             outputs, terms = self._outputs_and_terms(model, batch)
         except IndexError:
             check_token_ids(batch, largest_table(model))
             raise
-        self._checks_next_batch = False
-        shares = (step or Step([batch])).shares(terms, batch, counts)
-        weights = {name: term.weight_at(self.state) for name, term in terms.items()}
+        is_first, self._checks_next_batch = self._checks_next_batch, False
+        parameters = self._loss_parameters
+        rerun = Rerun(model, parameters.module, self._to_device, lambda other: self._outputs_and_terms(model, other)[1])
+        reported, shares, weights = coupling.weigh(terms, batch, counts, self.state, rerun)
         loss = objective(shares, weights, outputs, trains=step is not None, check=self._settings.run_checks)
-        if self._evaluation is not None:
-            self._evaluation.add_terms(terms, weights, loss, outputs, batch)
+        if evaluation is not None:
+            evaluation.add_terms(reported, {name: float(each) for name, each in weights.items()}, loss, outputs, batch)
+        elif is_first and step is not None:
+            parameters.warn_of_strays([loss, *shares.values()], model, self.optimizer)
         return loss, outputs
 
     def _loss_from_func(self, model: nn.Module, batch: Batch, num_items: Any) -> tuple[Tensor, Any]:
@@ -284,10 +311,11 @@ class LossTrainer(HookedTrainer):
         return self._step.non_finite_cause() if self._step else ""
 
     def _end_step(self, skipped: bool) -> None:
-        step, self._step = self._step, None
-        if step is not None:
-            step.check_counts()
-            self._term_log.add(step.terms, skipped)
+        coupling, self._step, self._coupling = self._coupling, None, None
+        if coupling is not None:
+            coupling.step.check_counts()
+            coupling.check_replay()
+            self._term_log.add(coupling.step.terms, skipped)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import LossError
+from ...losses.adversarial import Adversarial
 from ...losses.autoencoding import DECODING, TARGET, Decoding, reconstruction_and_target
 from ...losses.base import Batch, Loss, components
 from ...losses.perceptual import SSIM, FeatureLoss
@@ -71,4 +72,6 @@ class Reconstructor:
         return {SOLE_TERM: term, **logged_scalars(outputs)}
 
     def _loss_reads_latents(self) -> bool:
-        return not all(isinstance(part, ElementwiseLoss | SSIM | FeatureLoss) for part in components(self.loss))
+        return not all(
+            isinstance(part, ElementwiseLoss | SSIM | FeatureLoss | Adversarial) for part in components(self.loss)
+        )

@@ -20,7 +20,7 @@ class BufferBackup:
     def save(self) -> None:
         # A module may assign a new tensor to a buffer, as well as update it in place.
         self._saved_tables = [dict(table) for table in self._tables]
-        self._originals = [b for table in self._tables for b in table.values() if b is not None and _is_state(b)]
+        self._originals = [b for table in self._tables for b in table.values() if b is not None and is_state(b)]
         layout: list[object] = [(buffer.shape, buffer.dtype, buffer.device) for buffer in self._originals]
         if layout != self._layout:
             self._layout, self._copies = layout, [buffer.clone() for buffer in self._originals]
@@ -33,11 +33,12 @@ class BufferBackup:
             table.update(saved)
         for buffer, copy in zip(self._originals, self._copies, strict=True):
             # A constant may be an expanded view or an inference tensor, and neither can be written to.
-            if not torch.equal(buffer, copy):
-                buffer.copy_(copy)
+            if (buffer.is_contiguous() and not buffer.is_inference()) or not torch.equal(buffer, copy):
+                # Batch norm's graph holds its running statistics, and would refuse them after a change that it sees.
+                buffer.data.copy_(copy)
 
 
-def _is_state(buffer: Tensor) -> bool:
+def is_state(buffer: Tensor) -> bool:
     """Integer and boolean matrices are masks, indices or quantized weights: large, and constant."""
     if nn.parameter.is_lazy(buffer) or buffer.is_meta or buffer.layout != torch.strided:
         return False

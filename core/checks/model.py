@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...errors import ModelError
+from ..graph import leaves
 from ..upstream.tensors import base_of_view, buffer_table
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -43,7 +44,7 @@ def check_registration(model: nn.Module) -> None:
         elif value.is_leaf:
             if lost(value):
                 raise _unregistered(path, "a tensor that requires a gradient", container, "nn.Parameter")
-        elif any(isinstance(leaf, nn.Parameter) and lost(leaf) for leaf in _leaves(value)):
+        elif any(isinstance(leaf, nn.Parameter) and lost(leaf) for leaf in leaves(value)):
             raise ModelError(
                 f"{path} is computed from a Parameter ({type(value.grad_fn).__name__}), so it is neither trained nor "
                 "saved. Wrap the whole expression in nn.Parameter(...)."
@@ -117,15 +118,3 @@ def _contents(path: str, container: type | None, value: Any, depth: int) -> Iter
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in islice(items, _MAX_ITEMS):
             yield from _contents(f"{path}[{key!r}]", type(value), item, depth - 1)
-
-
-def _leaves(tensor: Tensor) -> Iterator[Tensor]:
-    pending: list[Any] = [tensor.grad_fn]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if hasattr(node, "variable"):
-            yield node.variable
-        parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
-        seen |= parents
-        pending.extend(parents)

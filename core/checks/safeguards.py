@@ -13,10 +13,12 @@ from .non_finite import SkipCount, StepGuard
 
 
 class Safeguards:
-    """The safeguards of one call of `train`, for a model that the engine has already prepared."""
+    """The safeguards of one call of `train`, for a model that the engine has prepared and the loss's modules."""
 
-    def __init__(self, model: nn.Module, accelerator: Accelerator, settings: SafetySettings, skips: SkipCount) -> None:
-        self.non_finite = StepGuard(model, accelerator, skips, settings.max_skipped_steps)
+    def __init__(
+        self, model: nn.Module, loss: nn.Module, accelerator: Accelerator, settings: SafetySettings, skips: SkipCount
+    ) -> None:
+        self.non_finite = StepGuard(nn.ModuleList([model, loss]), accelerator, skips, settings.max_skipped_steps)
         self._first_steps = FirstSteps(model) if settings.run_checks else None
         self._frozen = FrozenModules(model) if settings.keep_frozen_in_eval else None
         # DeepSpeed has used its gradients and dropped them by the end of a step.

@@ -12,7 +12,7 @@ from ...collators.columns import collate_column
 from ...errors import LossError
 from ...losses.base import Batch
 from ...losses.precision import widened
-from ...losses.term import IGNORE_INDEX, Per, Term
+from ...losses.term import IGNORE_INDEX, Per, StepTerm, Term
 from ..batches import count_rows
 
 
@@ -45,6 +45,8 @@ def denominator(per: Per, batch: Batch) -> Tensor | int:
 
 def numerator(name: str, term: Term, batch: Batch) -> Tensor:
     """The sum that the term is the mean of."""
+    if isinstance(term, StepTerm):
+        raise LossError(f"The term {name!r} is a StepTerm, which this trainer can't join over a step. Return a Term.")
     values = widened(term.values)
     if term.per == "example":
         rows = count_rows(batch)
@@ -91,6 +93,7 @@ class Step:
         self._own_counts: dict[Per, Tensor | int] = {}
         self._denominators: dict[Per, Tensor | int] = {}
         self._seen: list[Batch] = []
+        self._loaded: list[tuple[Batch, bool]] = []
 
     @property
     def size(self) -> int:
@@ -99,6 +102,11 @@ class Step:
     def add(self, batch: Batch, counts: bool) -> None:
         self.batches += [batch] if counts else []
         self.ends_with_filler = not counts
+        self._loaded.append((batch, counts))
+
+    def later_batches(self) -> list[tuple[Batch, bool]]:
+        """Each micro-batch after the first, a filler included, and whether it carries weight."""
+        return self._loaded[1:]
 
     def follow(self, batch: Batch) -> None:
         """Note the micro-batch that is about to run. An override may have made it from the one that was loaded."""
@@ -129,15 +137,21 @@ class Step:
         if self._accelerator and not self._denominators:
             # Every process counts these two, so a term may be returned on only some of them.
             self._count(["example", _labelled], batches)
-        shares = {}
-        for name, term in terms.items():
-            total, per = numerator(name, term, batch), _labelled if term.per == "token" else term.per
-            if per not in self._denominators:
-                self._count([per], batches)
-            shares[name] = _divide(total, self._denominators[per] if counts else 0)
-            value = shares[name].detach()
-            self.terms[name] = self.terms[name] + value if name in self.terms else value
+        shares = {name: self.share(name, term, batch, counts, batches) for name, term in terms.items()}
+        for name, share in shares.items():
+            self.record(name, share)
         return shares
+
+    def share(self, name: str, term: Term, batch: Batch, counts: bool, among: list[Batch] | None = None) -> Tensor:
+        """One term's share, without recording it. Its denominator is counted over `among`, or the step's batches."""
+        total, per = numerator(name, term, batch), _labelled if term.per == "token" else term.per
+        if per not in self._denominators:
+            self._count([per], self.batches if among is None else among)
+        return _divide(total, self._denominators[per] if counts else 0)
+
+    def record(self, name: str, share: Tensor) -> None:
+        """Add a micro-batch's share to the term's value in the log."""
+        self.terms[name] = self.terms[name] + share.detach() if name in self.terms else share.detach()
 
     def check_counts(self) -> None:
         """Raise `LossError` if the batches that the loss saw don't add up to the denominators that it was given."""

@@ -1,7 +1,7 @@
 """The weighted sum of terms."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,23 +13,32 @@ from ..upstream.tensors import tree_flatten
 SOLE_TERM = "loss"
 """The name of a term that was returned alone. It isn't logged beside the objective."""
 
+Weights: TypeAlias = Mapping[str, float | Tensor]
 
-def objective(
-    shares: Mapping[str, Tensor], weights: Mapping[str, float], outputs: Any, trains: bool, check: bool
-) -> Tensor:
+
+def is_trained(weight: float | Tensor) -> bool:
+    """Whether a term of this weight is part of the objective. A learned weight that is 0 still has a gradient."""
+    return isinstance(weight, Tensor) or weight != 0
+
+
+def objective(shares: Mapping[str, Tensor], weights: Weights, outputs: Any, trains: bool, check: bool) -> Tensor:
     """The weighted sum of `shares`. If it `trains`, it has a graph, and with `check` so must each of its terms."""
     if trains and check:
         _require_gradients(shares, weights)
-    loss = _weighted_sum(shares, weights)
+    loss = weighted_sum(shares, weights)
     return _with_graph(loss, outputs) if trains and not loss.requires_grad else loss
 
 
-def _weighted_sum(shares: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
+def weighted_sum(shares: Mapping[str, Tensor], weights: Weights) -> Tensor:
     """A term of weight 0 is left out, so that a NaN in something that is only logged does no harm."""
-    parts = [share if weights[name] == 1 else weights[name] * share for name, share in shares.items() if weights[name]]
+    parts = [_times(weights[name], share) for name, share in shares.items() if is_trained(weights[name])]
     # At the start of a warm-up every weight may be 0, and the backward pass still needs a graph.
     parts = parts or [0 * share for share in shares.values()]
     return sum(parts[1:], parts[0])
+
+
+def _times(weight: float | Tensor, share: Tensor) -> Tensor:
+    return share if not isinstance(weight, Tensor) and weight == 1 else weight * share
 
 
 def _with_graph(loss: Tensor, outputs: Any) -> Tensor:
@@ -40,10 +49,10 @@ def _with_graph(loss: Tensor, outputs: Any) -> Tensor:
     return sum(zeros, loss.to(zeros[0].device)) if zeros else loss.requires_grad_()
 
 
-def _require_gradients(shares: Mapping[str, Tensor], weights: Mapping[str, float]) -> None:
+def _require_gradients(shares: Mapping[str, Tensor], weights: Weights) -> None:
     for name, share in shares.items():
         # A formula may well return a constant zero for a batch that it doesn't apply to.
-        if weights[name] and not share.requires_grad and share != 0:
+        if not isinstance(weight := weights[name], Tensor) and weight and not share.requires_grad and share != 0:
             raise LossError(
                 f"The loss term {name!r} has no gradient, so it would train nothing. Decoded text, argmax, .item(), "
                 ".detach() and no_grad all cut the graph. For a loss on generated text, use TextLossTrainer. To only "

@@ -111,6 +111,12 @@ def is_engine_hook(hook: Callable[..., Any]) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith(_ENGINE_PACKAGES)
 
 
+def drop_autocast(module: nn.Module) -> None:
+    """Take accelerate's mixed precision off the forward of a copied module, where it may still call the original's."""
+    if "_original_forward" in vars(module):
+        module.forward = vars(module).pop("_original_forward")
+
+
 def is_sharded_at_load(model: nn.Module | None) -> bool:
     """Whether `from_pretrained(distributed_config=...)` has sharded the model."""
     return bool(getattr(model, "is_distributed_loading_by_transformers", False))

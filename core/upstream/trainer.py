@@ -1,19 +1,21 @@
 """`Trainer`, with its private methods turned into named hooks and calls of our components."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length, unwrap_peft_model
 
+from ..averaging import MODEL_FOLDER, MovingAverage, check_averaging
 from ..checkpoints import weights
 from ..checkpoints.data_position import ResumedLoader
 from ..checkpoints.progress import Progress, checkpoint_to_resume
@@ -25,6 +27,8 @@ from ..checks.rows import naming_rows
 from ..checks.safeguards import Safeguards
 from ..forward import adapter_arguments
 from ..loading.frames import RowsAttribute, as_rows
+from ..objective.parameters import LossParameters
+from ..objective.side_optimizer import optimizer_like_the_models
 from ..settings import ArgsWithDefaults, SafetySettings
 from ..signatures import by_name, extends, tolerating
 from .engine import is_sharded_at_load, shards_parameters, unwrap
@@ -32,10 +36,22 @@ from .fsdp import shard_with_its_part, share_tied_shards
 from .preemption import Preemption
 from .stand_ins import temporarily, with_checkpointing_switch, with_transformers_config
 
+logger = logging.getLogger(__name__)
+
 Collator = Callable[[Any], Any]
 
 # Methods that gained a last argument upstream, with its position. Most tutorials still override them without it.
 _LATER_ARGUMENTS = {"compute_loss": ("num_items_in_batch", 4), "log": ("start_time", 2), "_get_train_sampler": ("", 1)}
+
+
+class _AfterOptimizer(TrainerCallback):
+    """Upstream has no method that runs between the optimizer's step and the scheduler's, but it has this event."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._call()
 
 
 class HookedTrainer(Trainer):
@@ -49,6 +65,9 @@ class HookedTrainer(Trainer):
     """Columns to keep, although `forward` doesn't take them."""
     _signature_columns: Any
     _safeguards: Safeguards | None = None
+    _known_loss_parameters: LossParameters | None = None
+    _known_average: MovingAverage | None = None
+    _step_was_skipped = False
     _staging_folder: Path | None = None
     _items_in_step: Any = None
     """The `num_items_in_batch` that the running `training_step` has, which decides whether it divides the loss."""
@@ -71,6 +90,7 @@ class HookedTrainer(Trainer):
             self._adopt(given.get("model"))
             super().__init__(*args, **kwargs)
         check_launch(self.model, self.accelerator, self.args, self.get_tp_size())
+        self._has_users_optimizer = self.optimizer is not None
 
     # ---- The hooks ----
 
@@ -80,6 +100,14 @@ class HookedTrainer(Trainer):
     def _rows_to_use(self, dataset: Any, training: bool) -> Any:
         """The rows of `dataset` that are sampled from."""
         return dataset
+
+    def _given_loss(self) -> object:
+        """The user's loss. If it holds modules, their parameters are trained and saved beside the model's."""
+        return None
+
+    def _ema_decay(self) -> float | None:
+        """The decay of the moving average of the weights, if one is to be kept."""
+        return None
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
         """What the loader reads in place of `dataset`."""
@@ -140,6 +168,69 @@ class HookedTrainer(Trainer):
     def _is_sharded(self) -> bool:
         return shards_parameters(self.accelerator, self.model)
 
+    # ---- What is trained beside the model ----
+
+    @property
+    def _loss_parameters(self) -> LossParameters:
+        loss = self._given_loss()
+        if self._known_loss_parameters is None or self._known_loss_parameters.loss is not loss:
+            self._known_loss_parameters = LossParameters(loss, self.accelerator)
+        return self._known_loss_parameters
+
+    def _moving_average(self, check: bool = False) -> MovingAverage | None:
+        """The average of the present model. With `check`, it starts anew if that model's parameters were replaced."""
+        if not (decay := self._ema_decay()):
+            return None
+        model, known = unwrap(self.model), self._known_average
+        if known is None or known.source is not model or (check and not known.fits(model)):
+            check_averaging(decay, model, self.accelerator)
+            self._known_average = MovingAverage(model, self.accelerator)
+        return self._known_average
+
+    def _check_beside_model(self) -> None:
+        """Refuse what the engine can't do, and copy the model for its average before the engine changes it."""
+        self._loss_parameters.check(unwrap(self.model))
+        self._moving_average(check=True)
+
+    def _begin_beside_model(self, model: nn.Module) -> None:
+        def choose() -> Any:
+            return self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args)
+
+        loss, average = self._loss_parameters, self._moving_average()
+        new_optimizer = partial(optimizer_like_the_models, args=self.args, choose=choose)
+        loss.begin_run(model, self.optimizer, new_optimizer, afresh=self.model_init is not None)
+        if loss.has_own_optimizer and self._has_users_optimizer:
+            logger.warning(
+                "Your optimizer lacks the parameters of the loss, so they get one of the kind that `optim` names. To "
+                "train them with yours, give it loss.parameters() too."
+            )
+        if average:
+            average.begin_run()
+        if self._progress.resumed_from:
+            self._load_beside_model(self._progress.resumed_from, for_resume=True)
+        if loss.trained or average:
+            self.add_callback(_AfterOptimizer(self._follow_optimizer))
+
+    def _follow_optimizer(self) -> None:
+        taken = not (self._step_was_skipped or self.accelerator.optimizer_step_was_skipped)
+        if self._loss_parameters.trained:
+            self._loss_parameters.end_step(self.optimizer, getattr(self._settings, "loss_learning_rate", None), taken)
+        if taken and self._known_average and (decay := self._ema_decay()):
+            self._known_average.update(decay)
+
+    @contextmanager
+    def _with_averaged_weights(self) -> Iterator[None]:
+        average = self._moving_average(check=True)
+        if average and (to_eval_mode := getattr(self.optimizer, "eval", None)):
+            to_eval_mode()  # A schedule-free optimizer rewrites the weights here, which it must do to its own.
+        with average.in_source() if average else nullcontext():
+            yield
+
+    def _load_beside_model(self, folder: Path, for_resume: bool = False) -> None:
+        self._loss_parameters.load(unwrap(self.model), folder, for_resume)
+        if average := self._moving_average():
+            average.load(folder)
+
     # ---- Setting up ----
 
     def _adopt(self, model: Any) -> None:
@@ -178,6 +269,7 @@ class HookedTrainer(Trainer):
             if self._safeguards:
                 self._safeguards.close()
             self._safeguards = None
+            self.pop_callback(_AfterOptimizer)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         dataset = getattr(dataloader, "dataset", None)
@@ -200,10 +292,13 @@ class HookedTrainer(Trainer):
         return self._progress.start(start, step, self.args.process_index, not self.args.ignore_data_skip)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_beside_model()
         prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         if is_sharded_at_load(model := unwrap(self.model)):
             share_tied_shards(model)
-        self._safeguards = Safeguards(model, self.accelerator, self._settings, self._progress.skips)
+        self._begin_beside_model(model)
+        loss = self._loss_parameters.module
+        self._safeguards = Safeguards(model, loss, self.accelerator, self._settings, self._progress.skips)
         self._begin_run(self._progress.resumed_from)
         return prepared
 
@@ -299,12 +394,22 @@ class HookedTrainer(Trainer):
             self._safeguards.hold_frozen_modules()
         return super().compute_loss_context_manager()
 
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        # A loss's parameters are clipped together with the model's, which waits until both norms are known.
+        return None if self._loss_parameters.trained else super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         # Upstream calls this once a step, between the last backward pass and the optimizer.
+        loss, is_clipped = self._loss_parameters, grad_norm is not None
+        if loss.trained:
+            loss.gather_gradients(model)
         grad_norm = super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
+        if loss.trained:
+            grad_norm = loss.clip([] if is_clipped else model.parameters(), grad_norm, self.args.max_grad_norm)
         if self._safeguards:
             if skipped := not self._safeguards.is_healthy(grad_norm):
                 self._safeguards.non_finite.skip(self.state.global_step + 1, self._non_finite_cause(), self.optimizer)
+            self._step_was_skipped = skipped
             self._end_step(skipped)
         return grad_norm
 
@@ -343,7 +448,11 @@ class HookedTrainer(Trainer):
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         self.add_callback(counter := BatchCounter())
         try:
-            with naming_rows(getattr(dataloader, "dataset", None), "the evaluation data", self._check_rows):
+            with (
+                naming_rows(getattr(dataloader, "dataset", None), "the evaluation data", self._check_rows),
+                self._loss_parameters.evaluating(unwrap(self.model)),
+                self._with_averaged_weights() if getattr(self._settings, "eval_with_ema", False) else nullcontext(),
+            ):
                 output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.remove_callback(counter)
@@ -362,6 +471,10 @@ class HookedTrainer(Trainer):
             with run_folder.saving(self.state.global_step, **self._progress.manifest_entries()) as staged:
                 self._staging_folder = staged.parent
                 super()._save_checkpoint(model, trial)
+                if self.args.should_save:
+                    self._loss_parameters.save(unwrap(self.model), staged, for_resume=not self.args.save_only_model)
+                    if average := self._moving_average():
+                        average.save(staged)
                 if not self.args.save_only_model:
                     self._progress.position.save(staged, self.args.process_index)
                     self._save_run_files(staged)
@@ -387,8 +500,14 @@ class HookedTrainer(Trainer):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save as `Trainer.save_model` does."""
-        model = unwrap(self.model)
+        """Save as `Trainer.save_model` does. A loss's parameters and a moving average are saved beside the model."""
+        model, folder = unwrap(self.model), Path(output_dir or str(self.args.output_dir))
+        # A checkpoint holds these two in a form that it can resume from.
+        if self._staging_folder is None and self.args.should_save:
+            self._loss_parameters.save(model, folder)
+        if self._staging_folder is None and self._ema_decay():
+            with self._with_averaged_weights():
+                super().save_model(str(folder / MODEL_FOLDER), _internal_call=True)
         if not is_sharded_at_load(model) or isinstance(unwrap_peft_model(model), PreTrainedModel):
             super().save_model(output_dir, _internal_call)
             return
@@ -419,6 +538,7 @@ class HookedTrainer(Trainer):
 
     def _load_best_model(self) -> None:
         self._load_weights(str(self.state.best_model_checkpoint), super()._load_best_model)
+        self._load_beside_model(Path(str(self.state.best_model_checkpoint)))
 
     def _load_weights(self, folder: str, load_upstream: Callable[[], None]) -> None:
         model, has_engine = unwrap(self.model), self.is_deepspeed_enabled or self.is_fsdp_enabled

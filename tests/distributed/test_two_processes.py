@@ -15,12 +15,18 @@ import jobs
 import tiny
 
 HERE = Path(__file__).parent
-LANGUAGE = ["own_loss", "causal_lm", "causal_lm_tied", "embeds", "grpo", "embeds_grpo"]
+LANGUAGE = ["own_loss", "causal_lm", "causal_lm_tied", "causal_lm_step_term", "embeds", "grpo", "embeds_grpo"]
 ON_ZERO = ["loss", "nan_on_one_process", "autoencoder", *LANGUAGE]
 ON_DDP = ["stream", "compiled", "causal_lm_compiled", "sparse_autoencoder", "encoder_decoder", *ON_ZERO]
-JOBS = {"ddp": ON_DDP, "zero2": ON_ZERO, "zero3": ON_ZERO, "fsdp2": LANGUAGE}
+JOBS = {
+    "ddp": [*ON_DDP, "learned_loss", "contrastive", "adversarial", "mean_teacher"],
+    "zero2": [*ON_ZERO, "mean_teacher"],
+    "zero3": ON_ZERO,
+    "fsdp2": [*LANGUAGE, "causal_lm_learned_loss"],
+}
 # Two processes draw other random numbers than one, so these are only resumed.
 RANDOM = ["sigterm_on_one_process", "noisy_vae", "quantized_autoencoder", "text_loss", "sampled_grpo"]
+RANDOM_ON_DDP = ["contrastive_dropout", "adversarial_batch_norm"]
 WRAPPERS = {
     "ddp": ["DistributedDataParallel", 2],
     "zero2": ["DeepSpeedEngine", 2, 2],
@@ -106,12 +112,24 @@ def test_two_processes_train_and_evaluate_like_one(engine, job, two):
             np.testing.assert_allclose(result["predictions"], expected["predictions"], atol=1e-5)
 
 
-@cases({engine: [*JOBS[engine], *RANDOM] for engine in ("ddp", "zero2", "zero3")})
+@cases({engine: [*JOBS[engine], *RANDOM, *RANDOM_ON_DDP * (engine == "ddp")] for engine in ("ddp", "zero2", "zero3")})
 def test_two_processes_resume_to_the_same_bits(engine, job, two):
     folder, results = two
     torch.testing.assert_close(jobs.weights_in(folder / "resumed"), jobs.weights_in(folder / "trained"), rtol=0, atol=0)
     if job == "sigterm_on_one_process":
         assert [result["stopped_at"] for result in results] == [3, 3]
+
+
+@cases({engine: ["refused_losses"] for engine in ("zero2", "zero3", "fsdp2")})
+def test_what_an_engine_cannot_train_exactly_is_refused_when_the_trainer_is_built(engine, job, two):
+    causes = {
+        "zero2": {"learned_loss": "DeepSpeed clips", "adversarial": "DeepSpeed clips"},
+        "zero3": {"learned_loss": "DeepSpeed clips", "adversarial": "DeepSpeed clips", "ema": "only a shard"},
+        "fsdp2": {"adversarial": "adaptive_weight=False", "ema": "only a shard"},
+    }[engine]
+    for messages in two[1]:
+        assert messages.keys() == causes.keys()
+        assert all(cause in messages[name] for name, cause in causes.items())
 
 
 @cases({"fsdp2": ["refusals"]})

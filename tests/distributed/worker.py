@@ -11,11 +11,13 @@ from pathlib import Path
 
 import pytest
 from accelerate.state import AcceleratorState, GradientState, PartialState
+from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from trainersmith.errors import SettingError
+from trainersmith.losses import Adversarial
 
 import faulty
 import jobs
@@ -91,7 +93,23 @@ def refusals(folder, lm, resumes, **settings):
     return jobs.embeds(gpt2(plan), **settings).train().training_loss
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (sigterm_on_one_process, refusals)}
+def refused_losses(folder, lm, resumes=False, **settings):
+    """The message of each trainer that can't be built."""
+    choices = {
+        "learned_loss": {"loss": jobs.WeightedSpread()},
+        "adversarial": {"loss": Adversarial(nn.Linear(2, 1), adaptive_weight=True)},
+        "ema": {"ema_decay": 0.9},
+    }
+    messages = {}
+    for name, choice in choices.items():
+        try:
+            jobs.causal_lm_step_term(lm, output_dir=f"{folder}/run", **choice, **settings)
+        except SettingError as error:
+            messages[name] = str(error)
+    return messages
+
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (sigterm_on_one_process, refusals, refused_losses)}
 
 
 def main(engine, *names):

@@ -18,6 +18,7 @@ import tiny
 from swaps import JOBS
 
 OF_TRAINER = {
+    "_clip_grad_norm": "model",
     "_finalize_training": "trial num_train_samples start_time",
     "_get_collator_with_removed_columns": "data_collator description",
     "_get_dataloader": "dataset description batch_size sampler_fn is_training dataloader_key",
@@ -86,6 +87,7 @@ def test_upstream_still_calls_each_method_that_we_override(ours, upstream, pinne
     names = {*pinned, *overridden(ours, upstream)} - {"train"}
     cls = type("Spy", (upstream,), {name: spy(name) for name in names})
     settings = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    settings |= {"max_grad_norm": 1.0}
     settings |= {"load_best_model_at_end": True, "beta": 0.0} if job.is_grpo else {"load_best_model_at_end": True}
 
     def trainer(**keywords):
