@@ -131,6 +131,12 @@ def test_noise_is_added_once_however_often_a_batch_is_prepared():
     tiny.assert_same_gradient(gradient(prepares_first(ts.AutoencoderTrainer)), gradient(None))
 
 
+def test_noise_that_works_in_place_leaves_the_target_clean():
+    job = BY_NAME["AutoencoderTrainer"]
+    in_place, copying = (job.trainer(noise=noise) for noise in (lambda x: x.add_(1), lambda x: x + 1))
+    tiny.assert_same_gradient(tiny.trained_gradient(in_place), tiny.trained_gradient(copying))
+
+
 TOKEN_ROWS = [{"input_ids": list(range(3, 3 + length))} for length in (9, 3, 4, 8, 2, 7, 5, 6)]
 
 

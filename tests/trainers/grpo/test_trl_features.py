@@ -139,3 +139,12 @@ def test_the_default_reference_has_the_policys_config_and_generates_with_its_fir
     assert grpo.ref_model.config is grpo.model.config
     assert torch.equal(grpo.ref_model.generate(prompt, max_new_tokens=8), expected)
     assert not torch.equal(grpo.model.eval().generate(prompt, max_new_tokens=8), expected)
+
+
+def test_each_epoch_takes_the_prompts_in_trls_order():
+    def order(cls):
+        grpo = trainer(tiny.lm(), cls, Dataset.from_dict({"prompt": PROMPTS}), GRPOConfig, max_steps=6)
+        grpo.train()
+        return [row["prompt"] for row in grpo.reward_funcs[0].rows[::4]]
+
+    assert order(CustomGRPOTrainer) == (expected := order(GRPOTrainer)) and expected[:4] != expected[4:8]
