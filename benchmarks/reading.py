@@ -25,6 +25,7 @@ def write_files(folder, rows):
 
 
 def measure(contender, path):
+    # The peer is pandas with its default settings.
     with_pandas = pd.read_csv if path.suffix == ".csv" else partial(pd.read_json, lines=True)
     read = read_dataset if contender == "read_dataset" else with_pandas
     tables = []

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from ..errors import DataError, SettingError
-from .files.text import TextFile
+from .files.text import decoded
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_DEPTH = 32
@@ -52,8 +52,7 @@ def read_config(path: Path) -> dict[str, Any]:
     """The settings in a YAML file."""
     try:
         size = path.stat().st_size
-        # Two blocks are more than a config may hold, so the rest need not be read.
-        text = "".join(islice(TextFile(path), 2)) if size <= MAX_CONFIG_BYTES else ""
+        text = decoded(path.read_bytes(), path) if size <= MAX_CONFIG_BYTES else ""
     except OSError as error:
         raise SettingError(f"The config {str(path)!r} can't be read: {error.strerror or error}.") from None
     except DataError:

@@ -3,12 +3,14 @@
 import os
 import uuid
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
 from datasets import Dataset
 from datasets.fingerprint import get_temporary_cache_files_directory
 
+from ..errors import DataError
 from .files.formats import read_batches
 from .files.options import ReadOptions
 
@@ -44,7 +46,7 @@ def read_dataset(
         field: The key under which a JSON file holds its rows, or the sheet of a workbook.
 
     Raises:
-        DataError: The file is missing, broken, ambiguous, empty or past a limit.
+        DataError: The file is missing, broken, ambiguous or empty.
     """
     source = Path(path).expanduser()
     if (source / "state.json").is_file() and (source / "dataset_info.json").is_file():
@@ -52,11 +54,14 @@ def read_dataset(
     options = ReadOptions(
         format, encoding, delimiter, quote_char, header_line, column_names, decimal, column_types or {}, field
     )
-    batches = read_batches(source, options)
-    first = next(batches)
     target = os.path.join(get_temporary_cache_files_directory(), f"{uuid.uuid4().hex}.arrow")
-    with pa.OSFile(target, "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
-        writer.write_batch(first)
-        for batch in batches:
-            writer.write_batch(batch)
-    return Dataset.from_file(target)
+    try:
+        batches = filter(len, read_batches(source, options))
+        if (first := next(batches, None)) is None:
+            raise DataError(f"{source} has no rows.")
+        with pa.OSFile(target, "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write_batch(batch)
+        return Dataset.from_file(target)
+    except (OSError, pa.ArrowException) as error:
+        raise DataError(f"{source} can't be read: {error}") from None

@@ -12,15 +12,16 @@ from ...errors import DataError
 from .columns import column_names
 from .images import check_image_column
 from .options import ReadOptions
-from .text import BATCH_SIZE
+
+BATCH_BYTES = 2**21
 
 
 def read_parquet(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
-    with pq.ParquetFile(path, buffer_size=BATCH_SIZE, pre_buffer=False) as file:
+    with pq.ParquetFile(path, buffer_size=BATCH_BYTES, pre_buffer=False) as file:
         schema, metadata = file.schema_arrow, file.metadata
         names = column_names(schema.names, path)
         size = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
-        rows = min(max(BATCH_SIZE * metadata.num_rows // max(size, 1), 1), 4096)
+        rows = min(max(BATCH_BYTES * metadata.num_rows // max(size, 1), 1), 4096)
         first_row = 0
         for batch in file.iter_batches(rows):
             for column in batch.columns:
@@ -33,7 +34,7 @@ def read_parquet(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
 def read_npy(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
     """A row for each entry of the first axis, in the column `features`. A record array has a column a field."""
     whole = _mapped(path)
-    rows = max(BATCH_SIZE // max(whole[:1].nbytes, 1), 1)
+    rows = max(BATCH_BYTES // max(whole[:1].nbytes, 1), 1)
     for start in range(0, len(whole), rows):
         # Mapped afresh, so that the pages already read are let go.
         part = _mapped(path)[start : start + rows]

@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import DataError, SettingError
+from .options import ReadOptions
 
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 TEXT_COLUMNS = frozenset({"text", "text_pair", "prompt", "completion", "file_name"})
 KNOWN_COLUMNS = TEXT_COLUMNS | {
     *("id", "label", "labels", "image", "features", "messages", "input_ids", "attention_mask"),
@@ -33,7 +35,8 @@ def column_names(written: Sequence[str], path: Path) -> list[str]:
     return names
 
 
-def check_typed_columns(typed: Iterable[str], names: Sequence[str], path: Path) -> None:
-    for name in typed:
-        if name not in names:
-            raise SettingError(f"`column_types` names {name!r}, but the columns of {path} are {list(names)}.")
+def asked_types(names: list[str], path: Path, options: ReadOptions) -> dict[str, str | None]:
+    """The type that each column must have, or None where its cells decide."""
+    if unknown := [name for name in options.column_types if name not in names]:
+        raise SettingError(f"`column_types` names {unknown[0]!r}, but the columns of {path} are {names}.")
+    return {name: options.column_types.get(name, "text" if name in TEXT_COLUMNS else None) for name in names}

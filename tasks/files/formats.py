@@ -1,7 +1,7 @@
 """From a path to its reader."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,10 +12,10 @@ from .images import IMAGE_SUFFIXES, METADATA_NAMES, read_images, read_listed_ima
 from .options import ReadOptions
 from .records import read_records
 from .tables import read_table
-from .text import TextFile, read_text
+from .text import decoded, read_lines
 from .workbooks import read_workbook
 
-_TEXT_READERS = {"csv": read_table, "tsv": read_table, "json": read_records, "jsonl": read_records, "txt": read_text}
+_TEXT_READERS = {"csv": read_table, "tsv": read_table, "json": read_records, "jsonl": read_records, "txt": read_lines}
 _BINARY_READERS = {"xlsx": read_workbook, "parquet": read_parquet, "npy": read_npy}
 _FORMATS = (*_TEXT_READERS, *_BINARY_READERS)
 _ALIASES = {"ndjson": "jsonl", "text": "txt", "tab": "tsv", "pq": "parquet"}
@@ -28,31 +28,19 @@ def format_of(path: Path) -> str | None:
     return "image" if suffix in IMAGE_SUFFIXES else name if name in _FORMATS else None
 
 
-def read_batches(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
-    """The rows at `path`, in batches of one schema. There is at least one row."""
+def read_batches(path: Path, options: ReadOptions) -> Iterable[pa.RecordBatch]:
+    """The rows at `path`, in batches of one schema."""
     if not path.exists():
         raise DataError(f"There is no file or folder {str(path)!r}. The working folder is {Path.cwd()}.")
-    rows = 0
-    try:
-        for batch in _reader(path, options):
-            rows += len(batch)
-            yield batch
-    except (OSError, pa.ArrowException) as error:
-        raise DataError(f"{path} can't be read: {error}") from None
-    if not rows:
-        raise DataError(f"{path} has no rows.")
-
-
-def _reader(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
     name = _ALIASES.get(options.format, options.format) if options.format else format_of(path)
     if listing := next((path / each for each in METADATA_NAMES if (path / each).is_file()), None):
-        return read_listed_images(listing, pa.Table.from_batches(read_batches(listing, options)))
+        return read_listed_images(listing, list(read_batches(listing, options)))
     if path.is_dir() or name == "image":
         return read_images(path)
     if name in _BINARY_READERS:
         return _BINARY_READERS[name](path, options)
     if name not in _TEXT_READERS:
         raise DataError(f"{path} isn't in a known format. Save it as one of {', '.join(_FORMATS)}, or set `format`.")
-    # `json.dump` writes a whole array on one line.
-    text = TextFile(path, options.encoding, limits_lines=name != "json")
-    return _TEXT_READERS[name](text, path, dataclasses.replace(options, format=name))
+    with pa.input_stream(path) as stream:  # Arrow unpacks a file whose name ends in `.gz`.
+        text = decoded(stream.read(), path, options.encoding)
+    return list(_TEXT_READERS[name](text, path, dataclasses.replace(options, format=name)).to_batches())

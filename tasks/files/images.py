@@ -5,17 +5,17 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
 from PIL import Image
 
 from ...errors import DataError
-from .options import MAX_IMAGE_PIXELS
-from .threads import in_threads
 
 logger = logging.getLogger(__name__)
 
+MAX_IMAGE_PIXELS = 150_000_000
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
     | {".pbm", ".pgm", ".ppm"}
@@ -25,9 +25,9 @@ _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
-def read_listed_images(listing: Path, table: pa.Table) -> Iterator[pa.RecordBatch]:
+def read_listed_images(listing: Path, batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """The images that the column `file_name` of a folder's table lists, with its other columns."""
-    if "file_name" not in table.column_names:
+    if not batches or "file_name" not in (table := pa.Table.from_batches(batches)).column_names:
         raise DataError(f"{listing} needs a column `file_name`, with each image's path inside the folder.")
     present = set(_image_files(listing.parent))
     files = [listing.parent / str(name).strip().replace("\\", "/") for name in table["file_name"].to_pylist()]
@@ -101,7 +101,9 @@ def _raise(error: OSError) -> None:
 
 
 def _check(images: Iterable[tuple[str, Path | io.BytesIO]]) -> None:
-    if faults := list(filter(None, in_threads(lambda pair: _fault(*pair), images))):
+    with ThreadPoolExecutor(min(pa.cpu_count(), 8)) as pool:
+        faults = list(filter(None, pool.map(lambda pair: _fault(*pair), images)))
+    if faults:
         raise DataError(f"{len(faults)} of the images can't be read. Replace or remove:\n" + "\n".join(faults[:10]))
 
 

@@ -1,92 +1,80 @@
-"""Where a table's header is, and what separates its cells."""
+"""Where a table's header is, and what separates its cells. The names of known columns are the best clue."""
 
-import csv
-import io
 import re
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from statistics import multimode
+from typing import NamedTuple
 
 from ...errors import DataError
+from .cells import split_cells, without_typed_spaces
 from .columns import KNOWN_COLUMNS, column_name
 from .options import ReadOptions
 
-_DELIMITERS = ",;\t|"
-_SAMPLE_ROWS = 200
-_SAMPLE_BLOCKS = 8
-_TITLE_ROWS = 20
-_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d(e[-+]?\d+)?\s*", re.IGNORECASE)
 
-
-@dataclass
-class Layout:
+class Layout(NamedTuple):
     delimiter: str
     header: list[str]
-    header_line: int
-    """The line on which the header starts, or 0 where there is none."""
-    fit: float = 1.0
-    """The share of the sample's rows that are as wide as the header."""
-    spaced: bool = False
-    """Whether a space is typed after each delimiter, as in `ID, Text`."""
-
-
-@dataclass
-class _Row:
     line: int
-    cells: list[str]
-    after_blank: bool
-
-    @property
-    def filled(self) -> list[str]:
-        return without_empty_end(self.cells)
-
-
-def dialect(delimiter: str, quote: str) -> dict[str, Any]:
-    """The keywords of `csv.reader`."""
-    return {
-        "delimiter": delimiter,
-        "quotechar": quote or None,
-        "quoting": csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
-    }
+    """The line, from 1, on which the table starts."""
+    spaced: bool
+    """Whether a space is typed after each delimiter, as in `ID, Text`."""
+    merit: tuple[int, float]
+    """How many of the names are known, and the share of the rows that are as wide as the header."""
 
 
-def without_empty_end(cells: list[str]) -> list[str]:
-    end = len(cells)
-    while end and not cells[end - 1].strip():
-        end -= 1
-    return cells[:end]
-
-
-def find_layout(blocks: Iterable[str], path: Path, options: ReadOptions) -> Layout:
+def find_layout(text: str, path: Path, options: ReadOptions) -> Layout:
     """Try each delimiter on the top of the file, and keep the one that makes it a table."""
-    lines = chain.from_iterable(map(io.StringIO, islice(blocks, _SAMPLE_BLOCKS)))
-    sample = list(islice(lines, (options.header_line or 1) + 10 * _SAMPLE_ROWS))
-    usual = "\t" if options.format == "tsv" else ","
-    delimiters = options.delimiter or usual + _DELIMITERS.replace(usual, "")
-    layouts = [layout for delimiter in delimiters if (layout := _layout_with(delimiter, sample, options))]
+    first = options.header_line or 1
+    sample = text[: 2**22].split("\n", first + 300)[first - 1 : first + 300]
+    delimiters = options.delimiter or ("\t,;|" if options.format == "tsv" else ",;\t|")
+    layouts = [layout for delimiter in delimiters if (layout := _layout_with(delimiter, sample, first, options))]
     if not layouts:
-        raise DataError(f"{path} has no rows" + (f" on line {options.header_line}." if options.header_line else "."))
-
-    best, *others = sorted(layouts, key=_merit, reverse=True)
-    if others and _merit(others[0]) == _merit(best) and len(best.header) > 1 and best.delimiter != "\t":
-        raise DataError(
-            f"{path} is a table both with {best.delimiter!r} and with {others[0].delimiter!r} between its cells. "
-            "Set `delimiter`."
-        )
+        raise DataError(f"{path} has no rows" + (f" on line {first}." if options.header_line else "."))
+    best, *rivals = [each for each in layouts if each.merit == max(other.merit for other in layouts)]
+    if rivals and len(best.header) > 1 and best.delimiter != "\t":
+        raise DataError(f"{path} is a table with {best.delimiter!r} and with {rivals[0].delimiter!r}. Set `delimiter`.")
     if not options.header_line and not options.column_names and _is_data(best.header):
         raise DataError(
-            f"{path}, line {best.header_line}: {best.header[:5]} looks like data, not a header. "
-            f"Name the columns with `column_names`, or set `header_line={best.header_line}` if it is the header."
+            f"{path}, line {best.line}: {best.header[:5]} looks like data, not a header. "
+            f"Name the columns with `column_names`, or set `header_line={best.line}` if it is the header."
         )
     return best
 
 
-def _merit(layout: Layout) -> tuple[int, bool, float]:
-    is_table = len(layout.header) > 1 and layout.fit >= 0.5
-    return _known(layout.header), is_table, layout.fit if is_table else 0.0
+def _layout_with(delimiter: str, sample: list[str], first: int, options: ReadOptions) -> Layout | None:
+    data = without_typed_spaces("\n".join([*sample, ""]), delimiter, options.quote_char).encode() or b"\n"
+    by_place: dict[int, tuple[str, ...]] = {}
+    for places, table in split_cells(data, delimiter, options.quote_char, 1):
+        by_place.update(zip(places.to_pylist(), zip(*table.to_pydict().values(), strict=True), strict=True))
+    rows = [list(by_place[place]) for place in sorted(by_place)]
+    # Delimiters at the end of a row don't count towards its width.
+    widths = {place: width for place, row in enumerate(rows) if (width := _filled_width(row))}
+    if not widths or (options.header_line and 0 not in widths):
+        return None
+    start = min(widths) if options.header_line or options.column_names else _header_place(rows, widths)
+    header = rows[start][: widths[start]]
+    if options.column_names and not options.header_line:
+        header = list(options.column_names)
+    fit = sum(place >= start and widths[place] <= len(header) <= len(rows[place]) for place in widths) / len(widths)
+    above = sum("".join(row).count("\n") + 1 for row in rows[:start])
+    spaced = sample[above].count(delimiter + " ") >= len(header) - 1 > 0
+    merit = _known(header), fit if len(header) > 1 and fit >= 0.5 else 0.0
+    return Layout(delimiter, header, first + above, spaced, merit)
+
+
+def _header_place(rows: list[list[str]], widths: dict[int, int]) -> int:
+    """The first row that is as wide as the table, unless the names of known columns point to another."""
+    usual = max(multimode(widths.values()))
+    first = next(place for place, width in widths.items() if width >= usual)
+    if _known(rows[first]) and not rows[first][0].startswith("#"):
+        return first
+    # Further down, the word `text` alone could be a cell of data, unless an empty row is above it.
+    clues = (place for place in list(widths)[:20] if _known(rows[place]) > (place >= first and place - 1 in widths))
+    return next(clues, first)
+
+
+def _filled_width(cells: list[str]) -> int:
+    return max((position for position, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
 def _known(cells: list[str]) -> int:
@@ -95,51 +83,7 @@ def _known(cells: list[str]) -> int:
 
 def _is_data(header: list[str]) -> bool:
     cells = [cell.strip() for cell in header if cell.strip()]
-    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+    numbers = [cell for cell in cells if re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", cell)]
     # pandas numbers the columns that have no name.
     counted = len(cells) > 1 and cells == [str(position) for position in range(len(cells))]
-    return 2 * numbers >= len(cells) and not counted and not _known(header)
-
-
-def _layout_with(delimiter: str, sample: list[str], options: ReadOptions) -> Layout | None:
-    rows = _rows(delimiter, sample, options)
-    if not rows or (options.header_line and rows[0].line != options.header_line):
-        return None
-    if options.column_names and not options.header_line:
-        names, line = [str(name) for name in options.column_names], 0
-    else:
-        header = rows[0] if options.header_line else _header(rows)
-        names, line = header.filled, header.line
-    fitting = sum(row.line >= line and len(row.filled) <= len(names) <= len(row.cells) for row in rows)
-    typed = sample[(line or rows[0].line) - 1]
-    spaced = typed.count(delimiter + " ") >= len(names) - 1 > 0
-    return Layout(delimiter, names, line, fitting / len(rows), spaced)
-
-
-def _rows(delimiter: str, sample: list[str], options: ReadOptions) -> list[_Row]:
-    skipped = (options.header_line or 1) - 1
-    reader = csv.reader(sample[skipped:], **dialect(delimiter, options.quote_char), skipinitialspace=True)
-    rows: list[_Row] = []
-    line, after_blank = skipped + 1, False
-    for cells in reader:
-        if without_empty_end(cells):
-            rows.append(_Row(line, cells, after_blank))
-        line, after_blank = skipped + reader.line_num + 1, not without_empty_end(cells)
-        if len(rows) == _SAMPLE_ROWS:
-            break
-    return rows
-
-
-def _header(rows: list[_Row]) -> _Row:
-    """The first row that is as wide as the table, unless the names of known columns point to another."""
-    widths = Counter(len(row.filled) for row in rows)
-    width = max(widths, key=lambda candidate: (widths[candidate], candidate))
-    first = next(row for row in rows if len(row.filled) >= width)
-    if _known(first.filled) and not first.cells[0].startswith("#"):
-        return first
-    for row in rows[:_TITLE_ROWS]:
-        known = _known(row.filled)
-        # Further down, the word `text` alone could be a cell of data.
-        if known and (row.line < first.line or row.after_blank or known > 1):
-            return row
-    return first
+    return 2 * len(numbers) >= len(cells) and not counted and not _known(header)

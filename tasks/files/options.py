@@ -1,4 +1,4 @@
-"""The settings that settle an ambiguous file, and the limits that every reader keeps to."""
+"""The settings that settle an ambiguous file."""
 
 import codecs
 import dataclasses
@@ -6,10 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...errors import SettingError
-
-MAX_ROW_CHARACTERS = 64 * 2**20
-MAX_ROW_DEPTH = 32
-MAX_IMAGE_PIXELS = 150_000_000
 
 COLUMN_TYPES = ("text", "int", "float")
 
@@ -32,8 +28,8 @@ class ReadOptions:
         names, types = self.column_names, self.column_types
         checks = {
             "encoding": (self.encoding is None or _is_encoding(self.encoding), "an encoding such as 'cp1252'"),
-            "delimiter": (self.delimiter is None or _is_mark(self.delimiter), "one character"),
-            "quote_char": (self.quote_char == "" or _is_mark(self.quote_char), "one character, or '' for none"),
+            "delimiter": (self.delimiter is None or _is_mark(self.delimiter), "one ASCII character"),
+            "quote_char": (self.quote_char == "" or _is_mark(self.quote_char), "one ASCII character, or ''"),
             "header_line": (self.header_line is None or _is_line(self.header_line), "a line number, from 1"),
             "column_names": (names is None or isinstance(names, list | tuple), "a list of names"),
             "decimal": (self.decimal in (None, ".", ","), "'.' or ','"),
@@ -48,7 +44,7 @@ class ReadOptions:
 
 
 def _is_mark(value: object) -> bool:
-    return isinstance(value, str) and len(value) == 1 and value not in "\r\n"
+    return isinstance(value, str) and len(value) == 1 and value.isascii() and value not in "\0\r\n"
 
 
 def _is_line(value: object) -> bool:

@@ -32,4 +32,4 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
         for row in rows
     )
     settings = dataclasses.replace(options, delimiter=",", quote_char='"')
-    return read_table([text.getvalue()], path, settings)
+    yield from read_table(text.getvalue(), path, settings).to_batches()

@@ -1,18 +1,17 @@
 import gzip
 import json
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
 from trainersmith import read_dataset
 from trainersmith.errors import DataError
-from trainersmith.tasks.files import images, records, tables, text
+from trainersmith.tasks.files import images
 
 ROWS = [{"text": "Café déjà vu", "label": 1}, {"text": "2024-01-02", "label": 0}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -39,6 +38,7 @@ def save_images(*names):
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("lines.json", LINES.replace('"text"', '"Text"').encode("utf-16")),
         ("array.json", json.dumps(ROWS, indent=2)),
+        ("typed.json", "[" + LINES.replace("\n", ",\n") + "]\n"),
         ("wrapped.json", json.dumps({"version": 1, "data": ROWS})),
         ("columns.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]})),
         ("pandas.json", json.dumps({key: {"0": ROWS[0][key], "1": ROWS[1][key]} for key in ROWS[0]})),
@@ -59,17 +59,18 @@ def test_text_loses_its_mark_and_counts_its_blank_lines(caplog):
     assert "1 blank lines" in caplog.text
 
 
-def test_json_rows_may_span_blocks_and_widen_their_columns(monkeypatch):
-    monkeypatch.setattr(text, "BATCH_SIZE", 7)
-    monkeypatch.setattr(records, "BATCH_ROWS", 1)
+@pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table"])
+def test_what_pandas_saves_as_json_gives_its_rows(orient):
+    assert read("a.json", pd.DataFrame(ROWS).to_json(orient=orient, index=False if orient == "table" else None)) == ROWS
+
+
+def test_late_json_rows_widen_their_columns():
     rows = [{"n": 1, "v": []}, {"n": 2.5, "v": [1], "late": "x" * 90}, {"n": -1e-7, "v": [0.5], "late": None}]
     for content in (json.dumps(rows), json.dumps(rows, indent=1), "\n".join(map(json.dumps, rows))):
         assert read("a.json", content) == [{"late": None, **row} for row in rows]
 
 
-@pytest.mark.parametrize("batch_rows", [1, 2])
-def test_chats_may_have_keys_that_are_null_or_come_late(monkeypatch, batch_rows):
-    monkeypatch.setattr(records, "BATCH_ROWS", batch_rows)
+def test_chats_may_have_keys_that_are_null_or_come_late():
     turns = [{"content": "a", "tool": None}, {"content": "b", "tool": None}]
     content = json.dumps({"messages": turns}) + "\n" + json.dumps({"messages": [{"name": "x", "content": "c"}]})
     assert read("a.jsonl", content) == [
@@ -86,13 +87,13 @@ def test_one_chat_is_one_row():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"a": 1}\n{"a": 2}\n{"a": "x"}\n', "line 3: 'a' is 'x'.*column_types"),
-        ('{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 3: invalid JSON"),
+        ('{"a": 1}\n{"a": 2}\n{"a": "x"}\n', "'a' fit no one type.*column_types"),
+        ('{"a": 1}\n{"a": 2\n{"a": 3}\n', "valid JSON.*line 3"),
         ('[{"a": 1},\n{"a": 2}', "cut short"),
         ('{"a": 1, "a": 2}', "'a' is there twice"),
         ('{"train": [{"a": 1}], "test": [{"a": 2}]}', "`field`"),
-        ('{"a": ' + "[" * 100_000, "nested too deeply"),
-        ('[{"a": ' + "[" * 200 + "]" * 200 + "}]", "nested too deeply"),
+        ('{"a": ' + "[" * 100_000, "valid JSON"),
+        ('[{"a": ' + "[" * 200 + "]" * 200 + "}]", "a.json can't be read"),
     ],
     ids=range(7),
 )
@@ -105,19 +106,6 @@ def test_the_settings_that_json_errors_name_settle_them():
     assert read("a.json", '{"train": [{"a": 1}], "test": [{"a": 2}]}', field="test") == [{"a": 2}]
     assert read("a.jsonl", '{"a": 1}\n{"a": "2"}', column_types={"a": "int"}) == [{"a": 1}, {"a": 2}]
     assert read("a.jsonl", '{"a": 1}\n{"a": "NA"}', column_types={"a": "float"}) == [{"a": 1.0}, {"a": None}]
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [("a.txt", "x" * 300), ("a.csv", 'a,b\n"' + "x\n" * 300), ("a.jsonl", json.dumps({"text": "x" * 300}))],
-    ids=["text", "table", "json"],
-)
-def test_a_row_past_the_limit_is_refused(monkeypatch, name, content):
-    monkeypatch.setattr(text, "BATCH_SIZE", 16)
-    for module in (text, tables):
-        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 200)
-    with pytest.raises(DataError, match="longer than the limit of 200"):
-        read(name, content)
 
 
 def test_arrays_keep_their_values_whatever_their_layout():
@@ -166,28 +154,6 @@ def test_broken_and_huge_images_are_named(monkeypatch):
     monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 255)
     with pytest.raises(DataError, match=r"good\.png: 16×16 is over the limit"):
         read_dataset("data")
-
-
-def test_memory_stays_flat_at_ten_times_the_size():
-    """Counts what Python and Arrow allocate. The resident size would count the pages of mapped files too."""
-    script = """
-import tracemalloc
-from pathlib import Path
-import pyarrow as pa
-from trainersmith.tasks.files import text
-from trainersmith.tasks.files.formats import ReadOptions, read_batches
-text.BATCH_SIZE = 2**18
-pa.array([1])  # imports pandas, which would otherwise count
-tracemalloc.start()
-for rows in (4_000, 40_000):
-    for name, line in {"a.csv": "1,%s\\n", "a.jsonl": '{"text": "%s"}\\n', "a.txt": "%s\\n"}.items():
-        with open(name, "w") as file:
-            file.writelines(["id,text\\n"] * (name == "a.csv") + [line % ("word " * 300)] * rows)
-        assert sum(map(len, read_batches(Path(name), ReadOptions()))) == rows
-    print((tracemalloc.get_traced_memory()[1] + pa.default_memory_pool().max_memory()) // 1000)
-"""
-    small, large = map(int, subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert large - small < 20_000  # kB, where the file grew by 54,000
 
 
 def test_a_folders_table_gives_its_images_their_columns(caplog):

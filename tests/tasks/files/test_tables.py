@@ -7,10 +7,8 @@ from pathlib import Path
 import openpyxl
 import pytest
 
+from trainersmith import read_dataset
 from trainersmith.errors import DataError, SettingError
-from trainersmith.tasks.files import layout, text
-from trainersmith.tasks.files.formats import read_batches
-from trainersmith.tasks.files.options import ReadOptions
 
 CLEAN = "id,text,score\n1,Café déjà vu,0.5\n2,Plain words,1.25\n"
 ROWS = [{"id": 1, "text": "Café déjà vu", "score": 0.5}, {"id": 2, "text": "Plain words", "score": 1.25}]
@@ -18,11 +16,12 @@ ROWS = [{"id": 1, "text": "Café déjà vu", "score": 0.5}, {"id": 2, "text": "P
 
 def read(content, name="data.csv", **options):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [row for batch in read_batches(Path(name), ReadOptions(**options)) for row in batch.to_pylist()]
+    return read_dataset(name, **options).to_list()
 
 
 ORDINARY = {
     **{name: CLEAN.encode(name) for name in ("latin-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-8-sig")},
+    "utf-16-be with a mark": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "semicolons": CLEAN.replace(",", ";"),
@@ -43,15 +42,8 @@ ORDINARY = {
 }
 
 
-@pytest.fixture(params=[4, 40, text.BATCH_SIZE])
-def any_block_size(request, monkeypatch):
-    """The header's block goes through the `csv` module, and a later one through Arrow unless it needs mending."""
-    monkeypatch.setattr(text, "BATCH_SIZE", request.param)
-    monkeypatch.setattr(layout, "_SAMPLE_BLOCKS", 1000)
-
-
 @pytest.mark.parametrize("form", ORDINARY)
-def test_an_ordinary_file_gives_the_clean_rows(form, any_block_size):
+def test_an_ordinary_file_gives_the_clean_rows(form):
     assert read(ORDINARY[form]) == ROWS
 
 
@@ -67,18 +59,15 @@ def test_identifiers_and_texts_of_digits_are_not_numbers():
     assert read("zip,n\n007,\n", column_types={"zip": "int", "n": "float"}) == [{"zip": 7, "n": None}]
 
 
-def test_a_late_cell_decides_the_type_of_its_whole_column(monkeypatch, caplog):
-    monkeypatch.setattr(text, "BATCH_SIZE", 256)
-    rows = read("a,b\n" + "1,1\n" * 300 + "1.5,few\n")
+def test_a_late_cell_decides_the_type_of_its_whole_column(caplog):
+    rows = read("a,b\n" + "1,1\n" * 3000 + "1.5,few\n")
     assert rows[0] == {"a": 1.0, "b": "1"} and isinstance(rows[0]["a"], float)
-    assert "line 302: 'few' in column 'b'" in caplog.text
+    assert "'few' in column 'b'" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("padding", range(4))
-def test_the_encoding_is_found_past_a_long_ascii_start(monkeypatch, encoding, padding):
-    monkeypatch.setattr(text, "BATCH_SIZE", 64)
-    content = "text\n" + "a" * (64 + padding) + "\n" + "Le café est déjà prêt\n" * 9
+def test_the_encoding_is_found_past_a_long_ascii_start(encoding):
+    content = "text\n" + "a" * 2**22 + "\nLe café est déjà prêt\n"
     assert read(content.encode(encoding))[-1] == {"text": "Le café est déjà prêt"}
 
 
@@ -86,6 +75,27 @@ def test_the_encoding_is_found_past_a_long_ascii_start(monkeypatch, encoding, pa
 @pytest.mark.parametrize("cell", ["€5", "über €5 one über", "café", "“déjà vu”", "20°"])
 def test_a_short_file_is_read_in_its_own_encoding(cell, encoding):
     assert read(f"text\n{cell}".encode(encoding)) == [{"text": cell}]
+
+
+def test_an_encoding_that_was_guessed_is_named_and_one_that_was_given_must_fit(caplog):
+    content = "text\nПривет мир\n".encode("cp1251")
+    assert read(content, encoding="cp1251") == [{"text": "Привет мир"}] and not caplog.text
+    read(content)
+    assert "read as cp1252" in caplog.text
+    with pytest.raises(DataError, match="isn't utf-8 text"):
+        read(content, encoding="utf-8")
+    with pytest.raises(DataError, match="`encoding`"):
+        read(CLEAN.encode("utf-16")[:-1])
+
+
+def test_uneven_rows_keep_their_order_and_their_quoted_lines():
+    rows = read('text,n,note\n"a\r\nb",1,x\n"c,\n\nd"\n\ne,3,y,,\n5" f,4\ng,5,z')
+    expected = [("a\nb", 1, "x"), ("c,\n\nd", None, ""), ("e", 3, "y"), ('5" f', 4, ""), ("g", 5, "z")]
+    assert [tuple(row.values()) for row in rows] == expected
+
+
+def test_typed_spaces_are_dropped_only_outside_quotes():
+    assert read('id, text\n1, "a, ""b"", c"\n2,  d\n') == [{"id": 1, "text": 'a, "b", c'}, {"id": 2, "text": "d"}]
 
 
 def test_every_row_that_is_left_out_or_filled_is_counted(caplog):
@@ -97,20 +107,14 @@ def test_every_row_that_is_left_out_or_filled_is_counted(caplog):
 @pytest.mark.parametrize(
     ("content", "message", "options", "first"),
     [
-        ("a;b\n1,234;x\n", "line 2: '1,234'.*`decimal`", {"decimal": ","}, {"a": 1.234, "b": "x"}),
+        ("a;b\n1,234;x\n", "'1,234'.*`decimal`", {"decimal": ","}, {"a": 1.234, "b": "x"}),
         ("a;b\n1,234;x\n", "`decimal`", {"decimal": "."}, {"a": 1234, "b": "x"}),
         ("a,b;c\nx,y;z\n", "`delimiter`", {"delimiter": ";"}, {"a,b": "x,y", "c": "z"}),
-        ("text\nHello, you\nBye, you\n", "line 2.*`delimiter`", {"delimiter": "\t"}, {"text": "Hello, you"}),
+        ("text\nHello, you\nBye, you\n", "row 2.*`delimiter`", {"delimiter": "\t"}, {"text": "Hello, you"}),
         ("fine,1\nbad,0\n", "`column_names`", {"column_names": ["text", "label"]}, {"text": "fine", "label": 1}),
         ("2023,2024\n5,6\n", "header_line=1", {"header_line": 1}, {"2023": 5, "2024": 6}),
         ('text,n\n"Hi" he said,1\n', "line 2.*quote_char", {"quote_char": ""}, {"text": '"Hi" he said', "n": 1}),
         ("a,a\nx,y\n", "two columns", {"header_line": 1, "column_names": ["a", "b"]}, {"a": "x", "b": "y"}),
-        (
-            ("text\n" + "Привет мир\n" * 4).encode("cp1251"),
-            "`encoding`",
-            {"encoding": "cp1251"},
-            {"text": "Привет мир"},
-        ),
     ],
 )
 def test_an_ambiguous_file_names_the_setting_that_settles_it(content, message, options, first):
@@ -132,7 +136,7 @@ def test_a_wrong_option_is_named(options):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_any_table_survives_any_way_of_saving_it(seed, any_block_size):
+def test_any_table_survives_any_way_of_saving_it(seed):
     rng = random.Random(seed)
     words = [
         "café",
@@ -190,10 +194,10 @@ def test_a_damaged_file_gives_rows_or_a_data_error(name):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [('"Hi" he said,3', "opens with a quote"), ('x,"never closed', "opens with a quote"), ("x,3,4", "has 3 cells")],
+    [('"Hi" he said,3', "line 6: .*quote"), ('x,"never closed', "line 6: .*quote"), ("x,3,4", "row 5 has 3 cells")],
 )
-def test_a_faulty_row_is_named_by_its_line(row, message, any_block_size):
-    with pytest.raises(DataError, match=f"line 6: .*{message}"):
+def test_a_faulty_row_is_named_by_its_place(row, message):
+    with pytest.raises(DataError, match=message):
         read(f'text,n\n"two\nlines",1\n\nplain,2\n{row}\nlast,4\n')
 
 
@@ -202,7 +206,7 @@ def test_a_faulty_row_is_named_by_its_line(row, message, any_block_size):
     [("NA", None), ("NaN", None), (" n/a ", None), ("1,234.5", 1234.5), ("−3", -3), ("1e−2", 0.01), ("+4", 4)],
 )
 @pytest.mark.parametrize("options", [{}, {"column_types": {"x": "float"}}])
-def test_one_unusual_number_leaves_its_column_numeric(cell, value, options, any_block_size):
+def test_one_unusual_number_leaves_its_column_numeric(cell, value, options):
     assert read(f'id,x\n1,2.5\n2,"{cell}"\n', **options) == [{"id": 1, "x": 2.5}, {"id": 2, "x": value}]
 
 
@@ -222,7 +226,7 @@ def test_what_only_resembles_numbers_stays_text(cells):
 )
 def test_the_other_columns_settle_a_decimal_mark_and_a_doubt_is_reported(row, values, warning, caplog):
     assert read(f"a\tb\n{row}\n", "a.tsv") == [dict(zip("ab", values, strict=True))]
-    assert f"line 2: {warning}" in caplog.text if warning else not caplog.text
+    assert warning in caplog.text if warning else not caplog.text
 
 
 def test_a_workbook_is_read_like_a_table():
