@@ -307,6 +307,23 @@ def embeds_grpo(lm, **settings):
     return grpo_trainer(cls, lm(tied=True), rows, {"top_k": 1, **settings}, prompt_encoder=projector())
 
 
+def grpo_own_loss(lm, **settings):
+    """A group lies across the processes, and the last evaluation batch leaves one of them only repeated rows."""
+
+    class Own(with_set_completions(ts.CustomGRPOTrainer)):
+        def compute_advantages(self, rewards, batch):
+            lengths = batch["completion_mask"].view(*rewards.shape, -1).cumsum(2)
+            return (rewards - rewards.mean(1, keepdim=True))[..., None] / lengths
+
+        def loss_terms(self, outputs, batch):
+            return {"grpo": outputs.policy_loss, "length": Term(outputs.log_probs.sum(1), weight=0.1)}
+
+    def compute_metrics(result):
+        return {"best": result.rewards.reshape(-1, 2).max(1).sum(), "completions": len(result.completions)}
+
+    return grpo_trainer(Own, lm(), prompts(), {"top_k": 1, **settings}, compute_metrics=compute_metrics)
+
+
 def sampled_grpo(lm, **settings):
     """It samples freely, every second step, and reaches a second epoch."""
     rows, own = with_vectors(prompts()[:2]), {"steps_per_generation": 4}

@@ -1,4 +1,4 @@
-"""What programs rely on. Lines may be added to public_api.txt, but none may change or go."""
+"""What programs rely on. public_api.txt pins it, and tests/released holds what it must still include."""
 
 import dataclasses
 import inspect

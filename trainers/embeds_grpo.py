@@ -32,7 +32,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
         prompt_encoder: A module from the padded vectors to the language model's hidden size. It trains with the rest.
         ref_model: The reference for the KL term, a `PromptedLM`. By default, a frozen copy of the policy as passed.
 
-    The other arguments are `GRPOTrainer`'s. `model` may also be a `PromptedLM`, or a folder where one was saved.
+    The other arguments are `CustomGRPOTrainer`'s. `model` may also be a `PromptedLM`, or a folder where one was saved.
     """
 
     _prompt_argument = "inputs_embeds"
@@ -41,6 +41,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
     def __init__(
         self, *args: Any, prompt_encoder: nn.Module | None = None, ref_model: nn.Module | None = None, **kwargs: Any
     ) -> None:
+        own = {name: kwargs.pop(name, None) for name in ("loss", "compute_metrics")}
         given = by_name(GRPOTrainer.__init__, *args, **kwargs)
         for name in _TOKEN_ONLY_ARGUMENTS:
             if given.get(name):
@@ -56,7 +57,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
             if model.prompt_encoder is not None:
                 raise ModelError("ref_model needs a prompt encoder too. Pass PromptedLM(reference_lm, its_encoder).")
             ref_model = PromptedLM(ref_model)
-        super().__init__(**given, ref_model=ref_model)
+        super().__init__(**given, **own, ref_model=ref_model)
         self._collator = self._embedder.collator(self.processing_class)
 
     def embed_prompt(self, model: PromptedLM, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:

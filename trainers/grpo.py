@@ -1,9 +1,9 @@
 """GRPO on any module."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,10 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 
 from ..core.forward import model_name
 from ..core.modes import evaluating
+from ..core.rollouts.advantages import own_advantages, weighted_rewards
+from ..core.rollouts.cycle import MicroBatch
+from ..core.rollouts.objective import PolicyObjective, check_cycle
+from ..core.rollouts.outputs import PolicyOutputs, for_loss
 from ..core.rollouts.policy import check_policy, why_trl_cannot_run
 from ..core.rollouts.reference import check_independent
 from ..core.rollouts.reference_state import ReferenceFile, prepare_reference
@@ -29,6 +33,8 @@ from ..core.signatures import by_name, extends, overrides
 from ..core.upstream.engine import inside_forward, unwrap
 from ..core.upstream.grpo import HookedGRPOTrainer
 from ..errors import DataError, SettingError
+from ..losses.base import Batch, LossFunction
+from ..losses.term import Terms
 
 # A `training_args.bin` of format version 1 names this module as the home of `CustomGRPOConfig`.
 sys.modules[f"{__name__}.config"] = sys.modules[__name__]
@@ -44,6 +50,9 @@ class CustomGRPOConfig(SafetySettings, GRPOConfig):
         None, "Whether the policy's own generate returns the prompt too. By default: if every row starts with it."
     )
     fast_path: bool = setting(True, "Run each group's prompt once, and score only the completions' tokens.")
+    loss_learning_rate: float | None = setting(
+        None, "The rate for a loss's parameters. By default, the model's.", kw_only=True
+    )
 
     def __post_init__(self) -> None:
         on_cpu = self.use_cpu or not torch.accelerator.is_available()
@@ -68,6 +77,9 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     Args:
         ref_model: The reference for the KL term. By default, a frozen copy of the policy as it is passed.
+        loss: A function from `(outputs, batch)` to terms, in place of TRL's loss. Or override `loss_terms`.
+        compute_metrics: A function from an evaluation's `prompts`, `completions` and `rewards`, as attributes of one
+            object, to a dict of figures.
 
     The other arguments are `GRPOTrainer`'s. A data set may also be a list.
     """
@@ -77,7 +89,14 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
     ref_model: Any
 
     @extends(GRPOTrainer.__init__)
-    def __init__(self, *args: Any, ref_model: nn.Module | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        ref_model: nn.Module | None = None,
+        loss: LossFunction | None = None,
+        compute_metrics: Callable[[Any], dict[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
         given = by_name(GRPOTrainer.__init__, *args, **kwargs)
         model = given["model"]
         if not isinstance(model, str):
@@ -96,7 +115,12 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             if getattr(config, name, False):
                 self._refuse_unless_stock(name, model, given.get("peft_config"))
 
+        self.loss = loss
+        if self._has_own_terms():
+            check_cycle(config)
+
         super().__init__(**given)
+        self.compute_metrics, self._objective = compute_metrics, PolicyObjective(self.accelerator, self._settings)
         if (ends := (config.generation_kwargs or {}).get("eos_token_id")) is not None:
             # Otherwise TRL would take the completions that these end for truncated ones.
             self.eos_token_ids = [ends] if isinstance(ends, int) else list(ends)
@@ -129,6 +153,76 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             **({"tokenizer": self._text_tokenizer} if self.generation_config.stop_strings else {}),
         )
         return [list(ids) for ids in self._sampled.ids]
+
+    def compute_advantages(self, rewards: Tensor, batch: Mapping[str, Any]) -> Tensor:
+        """The advantages, shaped like `rewards` or `(groups, samples, tokens)`. By default they are TRL's.
+
+        Args:
+            rewards: `(groups, samples)`: the weighted rewards of whole groups, from all processes. An unscored
+                completion's is NaN.
+            batch: One row for each of those completions: `completion_ids`, `completion_mask`, TRL's `advantages`, and
+                the data set's columns as lists.
+        """
+        advantages: Tensor = batch["advantages"].view_as(rewards)
+        return advantages
+
+    def loss_terms(self, outputs: Any, batch: Batch) -> Terms:
+        """The unreduced loss, as in `LossTrainer`. By default it is TRL's.
+
+        `outputs` has `log_probs`, `old_log_probs`, `ref_log_probs`, `entropy` and `policy_loss`, each shaped like
+        `batch["completion_mask"]`. `batch` also has `advantages` and the data set's columns.
+        """
+        terms: Terms = outputs.loss if self.loss is None else self.loss(outputs, batch)
+        return terms
+
+    # ---- Advantages and a loss of the user's own ----
+
+    def _own_advantages(self, scored: MicroBatch, rewards: Tensor, prompts: Prompts) -> tuple[Tensor, Tensor] | None:
+        if not overrides(self, "compute_advantages"):
+            return None
+        size = self.num_generations if self.model.training else self.num_generations_eval
+        grouped = weighted_rewards(rewards, self.reward_weights).view(-1, size)
+        return own_advantages(self.compute_advantages, grouped, scored, prompts.columns(), self.accelerator)
+
+    def _has_own_terms(self) -> bool:
+        return self.loss is not None or overrides(self, "loss_terms")
+
+    def _given_loss(self) -> object:
+        return self.loss
+
+    def _own_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor | None:
+        if not self._has_own_terms():
+            return None
+
+        def completed(scored: MicroBatch) -> dict[str, Any]:
+            return for_loss(scored, self._round.rows_of(scored)[0] if self._round else [])
+
+        def score(module: nn.Module, batch: MicroBatch, logs: bool) -> PolicyOutputs:
+            return self._policy_outputs(module, {name: batch[name] for name in inputs if name in batch}, logs)
+
+        def work(module: nn.Module) -> tuple[Tensor, None]:
+            scores = partial(score, module, logs=True), partial(score, module, logs=False)
+            modules = module, self._loss_parameters.module
+            return self._objective(
+                self.loss_terms, scores, modules, completed(inputs), self.state, self._evaluation
+            ), None
+
+        if self._objective.step is None and self.is_in_train and self._evaluation is None:
+            self._objective.begin_step(list(map(completed, self._micro_batches_in_step())), self.state.global_step)
+        # The loss may call the policy again. A sharded one is gathered for each call, and so needs no engine around it.
+        loss: Tensor = (work(model) if self._is_sharded else inside_forward(model, work))[0]
+        return loss
+
+    def _non_finite_cause(self) -> str:
+        return step.non_finite_cause() if (step := self._objective.step) else ""
+
+    def _end_step(self, skipped: bool) -> None:
+        self._objective.end_step(skipped)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._has_own_terms():
+            logs.update(self._objective.log.drain())
+        super().log(logs, start_time)
 
     # ---- The policy and its prompts ----
 
@@ -217,5 +311,6 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         self._reference_file.save(self.ref_model, folder, self.args, self._is_sharded)
 
     def _begin_run(self, resumed_from: Path | None) -> None:
+        self._objective = PolicyObjective(self.accelerator, self._settings)
         if resumed_from is not None:
             self._reference_file.load(self.ref_model, resumed_from, self.args, self._is_sharded)

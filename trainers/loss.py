@@ -313,8 +313,7 @@ class LossTrainer(HookedTrainer):
     def _end_step(self, skipped: bool) -> None:
         coupling, self._step, self._coupling = self._coupling, None, None
         if coupling is not None:
-            coupling.step.check_counts()
-            coupling.check_replay()
+            coupling.end_step()
             self._term_log.add(coupling.step.terms, skipped)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -116,8 +116,9 @@ class Coupling:
                 shares[name] = shares[name] - shares[name].detach()
         return Weighed(terms, shares, weights)
 
-    def check_replay(self) -> None:
-        """Raise `LossError` if the micro-batches didn't repeat what they did when they ran ahead."""
+    def end_step(self) -> None:
+        """Raise `LossError` if the micro-batches weren't those that were counted, or that ran ahead."""
+        self.step.check_counts()
         if self._previews and self._position < len(self._previews):
             raise _out_of_turn()
         for name, changed in self._changes.items():

@@ -50,7 +50,7 @@ class Evaluation:
         self.request, self.batches = request, 0
         self.counts = True
         """False while the batch is only there to keep this process in step with the others."""
-        self._built_in, self._losses = Tally(), _Losses()
+        self._built_in, self._losses = Tally(), LossSums()
         self._fed_metrics = False
         self._columns: list[str] = []
         self._gave: tuple[bool, bool] | None = None
@@ -75,7 +75,7 @@ class Evaluation:
     def add_outputs(self, model: nn.Module, loss: Tensor | None, outputs: Any, batch: Batch) -> None:
         """Add what `compute_loss` returned, whoever wrote it."""
         if self.counts and loss is not None:
-            self._losses.add_returned(loss, batch)
+            self._losses.add_returned(loss, count_rows(batch))
         if self.request.metrics and (pair := self.metric_inputs(outputs, batch)) is not None:
             self._feed(pair)
 
@@ -145,7 +145,7 @@ class Evaluation:
             self.request.metrics.update(predictions, references)
 
 
-class _Losses:
+class LossSums:
     """Each term's sum and count over the whole set, divided once."""
 
     def __init__(self) -> None:
@@ -170,9 +170,13 @@ class _Losses:
         counts["example"] = zero + count_rows(batch)
         self._sums.add({f"per {name}": (zero, count) for name, count in counts.items()})
 
-    def add_returned(self, loss: Tensor, batch: Batch) -> None:
+    @property
+    def awaits_returned(self) -> bool:
+        return self._latest is not None
+
+    def add_returned(self, loss: Tensor, rows: int) -> None:
         """An override of `compute_loss` may return something other than the objective of the terms."""
-        loss, rows = loss.mean(), count_rows(batch)
+        loss = loss.mean()
         objective, count = self._latest or (torch.nan, rows)
         self._latest = None
         self._sums.add({"returned": (loss * count, count), "changed": ((loss != objective).float(), 1)})

@@ -34,11 +34,13 @@ class Round:
     Attributes:
         number: What tells it from the other rounds of a run.
         first_turn: What was sampled before any tool call.
+        rewards: Each function's reward for the completions of all processes.
     """
 
     prompts: Prompts
     number: int
     first_turn: Completions | None = None
+    rewards: Tensor | None = None
 
     def marked(self, scored: MicroBatch) -> MicroBatch:
         """TRL's scored completions, with where each came from and its log-probabilities at sampling, or NaN."""

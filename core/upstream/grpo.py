@@ -4,6 +4,8 @@ Rewards, advantages, losses and logging stay TRL's. Sampling and scoring go to t
 """
 
 import math
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,11 +14,12 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
+from transformers.trainer_utils import denumpify_detensorize
 from trl.models.utils import unwrap_model_for_generation
 from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
-from ...errors import SettingError
+from ...losses.term import Term
 from ..checks.launch import refuse_fsdp1
 from ..forward import transformers_models
 from ..loading.frames import as_rows
@@ -24,6 +27,7 @@ from ..modes import evaluating, without_dropout
 from ..rollouts.cycle import MicroBatch, Round, load_cycle, optimizer_steps, save_cycle, with_groups_together
 from ..rollouts.evaluation import RolloutEvaluation
 from ..rollouts.gap import GapMonitor
+from ..rollouts.outputs import PolicyOutputs
 from ..rollouts.reference import FrozenPolicy
 from ..rollouts.rows import ROW_NUMBER, NumberedRows, PromptOrder, Prompts, check_rewards, check_sizes, dataset_for_trl
 from ..rollouts.scores import Scores, Sequences
@@ -34,6 +38,18 @@ from .stand_ins import as_transformers_model, checkpointing_where_supported, tem
 from .trainer import HookedTrainer
 
 
+class _FrameOfReader(dict[str, Any]):
+    """A micro-batch that notes the frame which first reads it.
+
+    TRL keeps its loss for each token in a local variable. Reading that is the one way to get it for every `loss_type`
+    without a copy of TRL's formulas.
+    """
+
+    def __getitem__(self, name: str) -> Any:
+        vars(self).setdefault("frame", sys._getframe(1))
+        return super().__getitem__(name)
+
+
 class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     """The parent of the GRPO trainers. It builds no reference, which TRL would reload by name."""
 
@@ -42,6 +58,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     num_generations: int
     num_generations_eval: int
     _buffered_inputs: Any
+    _logs: Any
     _step: int
     _extra_columns = ("prompt_embeds", ROW_NUMBER)
     _round: Round | None = None
@@ -92,6 +109,35 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
 
     def _check_prompts(self, prompts: Prompts) -> None:
         """Check or complete the rows of a round of generation before TRL reads them."""
+
+    def _own_advantages(self, scored: MicroBatch, rewards: Tensor, prompts: Prompts) -> tuple[Tensor, Tensor] | None:
+        """This process's advantages and those to log for all processes, or None to keep TRL's."""
+        return None
+
+    def _own_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor | None:
+        """A micro-batch's loss, or None to use TRL's."""
+        return None
+
+    # ---- TRL's private state, under names of ours ----
+
+    def _micro_batches_in_step(self) -> list[MicroBatch]:
+        steps = range(self._first_step_in_window, self._first_step_in_window + self.current_gradient_accumulation_steps)
+        return [self._buffered_inputs[step % self.args.steps_per_generation] for step in steps]
+
+    def _policy_outputs(self, model: nn.Module, inputs: MicroBatch, logs: bool = True) -> PolicyOutputs:
+        """Run TRL's loss, and keep what it computed for each token."""
+        self._micro_batch, watched = inputs, _FrameOfReader(inputs)
+        quiet = {"_metrics": defaultdict(lambda: defaultdict(list)), "use_adaptive_entropy": False}
+        with temporarily(self, **{} if logs else quiet):
+            loss = super()._compute_loss(model, watched)  # type: ignore[no-untyped-call]
+        values = vars(watched).pop("frame").f_locals
+        if self._evaluation is not None:
+            term = self._evaluation.as_term(loss, self.loss_type, inputs)
+        else:
+            term = Term(loss * (self.current_gradient_accumulation_steps if self.model.training else 1))
+        log_probs = values["per_token_logps"]
+        per_token = values["old_per_token_logps"], values["entropies"], values["per_token_loss"].expand_as(log_probs)
+        return PolicyOutputs(log_probs, *per_token, inputs.get("ref_per_token_logps"), term)
 
     @property
     def _text_tokenizer(self) -> Any:
@@ -167,10 +213,22 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         self._round, self._micro_batch = (current := self._new_round(inputs)), None
         if self._evaluation is not None:
             self._evaluation.begin_batch(len(inputs))
-        with without_checkpointing_switches(self.model):
+        calculate = self._calculate_rewards
+
+        def noting_rewards(*args: Any, **kwargs: Any) -> Tensor:
+            # This goes around any override of the method, so the rewards are those that TRL goes on with.
+            current.rewards = calculate(*args, **kwargs)
+            return current.rewards
+
+        with without_checkpointing_switches(self.model), temporarily(self, _calculate_rewards=noting_rewards):
             output = current.marked(super()._generate_and_score_completions(current.prompts.rows))
         if self._evaluation is not None:
             self._evaluation.mask_repeats(output, self.accelerator.gather)
+        if current.rewards is not None and (own := self._own_advantages(output, current.rewards, current.prompts)):
+            output["advantages"], logged = own[0], self._logs["advantages"]
+            kept = list(logged)[: -len(own[1])]
+            logged.clear()
+            logged.extend([*kept, *own[1].tolist()])
         return output
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
@@ -198,6 +256,8 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         if self._evaluation is not None:
             lengths = self.accelerator.gather(torch.tensor(list(map(len, completion_ids_list)), device=rewards.device))
             self._evaluation.unscore_repeats(rewards, self.reward_func_names, None if self.tools else lengths)
+            if self.compute_metrics is not None:
+                self._evaluation.keep_completions(prompts, completions, inputs, rewards)
         return rewards
 
     # ---- Scoring ----
@@ -212,7 +272,11 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
 
     def _compute_loss(self, model: nn.Module, inputs: MicroBatch) -> Any:
         self._micro_batch = inputs
-        return super()._compute_loss(model, inputs)  # type: ignore[no-untyped-call]
+        if (advantages := inputs["advantages"]).ndim == 2 and advantages.shape[1] > 1:
+            # TRL cuts a micro-batch to its longest completion, all but advantages that are per token.
+            inputs = inputs | {"advantages": advantages[:, : inputs["completion_mask"].shape[1]]}
+        own = self._own_loss(model, inputs)
+        return super()._compute_loss(model, inputs) if own is None else own  # type: ignore[no-untyped-call]
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -258,8 +322,6 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     # ---- Evaluation ----
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.compute_metrics is not None:
-            raise SettingError("GRPO makes no predictions for compute_metrics. Use a reward function of weight 0.")
         is_numbered = isinstance(dataloader.dataset, NumberedRows)
         rows = len(dataloader.dataset) * self.num_generations_eval if is_numbered else math.inf
         self._evaluation = evaluation = RolloutEvaluation(rows, self.args.process_index, self.args.world_size)
@@ -267,8 +329,12 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
             output: Any = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self._evaluation = None
-        loss = evaluation.finish(self._metrics["eval"])
-        output.metrics.update({name: loss for name in output.metrics if name.endswith("_loss")})
+        figures = evaluation.finish(self._metrics["eval"])
+        if self.compute_metrics is not None:
+            prediction: Any = evaluation.prediction(self.reward_func_names, self.reward_weights)
+            figures = denumpify_detensorize(self.compute_metrics(prediction)) | figures
+        prefix = args[3] if len(args) > 3 else kwargs.get("metric_key_prefix", "eval")
+        output.metrics.update({f"{prefix}_{name.removeprefix(f'{prefix}_')}": each for name, each in figures.items()})
         return output
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:

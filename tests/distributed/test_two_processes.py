@@ -15,7 +15,16 @@ import jobs
 import tiny
 
 HERE = Path(__file__).parent
-LANGUAGE = ["own_loss", "causal_lm", "causal_lm_tied", "causal_lm_step_term", "embeds", "grpo", "embeds_grpo"]
+LANGUAGE = [
+    "own_loss",
+    "causal_lm",
+    "causal_lm_tied",
+    "causal_lm_step_term",
+    "embeds",
+    "grpo",
+    "grpo_own_loss",
+    "embeds_grpo",
+]
 ON_ZERO = ["loss", "nan_on_one_process", "autoencoder", *LANGUAGE]
 ON_DDP = ["stream", "compiled", "causal_lm_compiled", "sparse_autoencoder", "encoder_decoder", *ON_ZERO]
 JOBS = {

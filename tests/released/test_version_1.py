@@ -1,6 +1,7 @@
 """Runs that the release with format version 1 wrote, which every later one must open. See `write_runs.py`."""
 
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -71,3 +72,19 @@ def test_a_tasks_config_resumes_its_run(task):
     expected = jobs.weights_in(task)
     ts.TaskTrainer(f"{task}/task_config.yaml").train(resume_from_checkpoint=True)
     assert_ends_as_it_did(task, expected, f"{task}/checkpoint-1")
+
+
+def test_every_line_of_the_released_surface_still_holds():
+    """A signature may have gained optional arguments, as long as every call that worked means what it did."""
+
+    def parsed(file):
+        for line in file.read_text().splitlines():
+            name, inside, rest = re.fullmatch(r"([\w.]+)(?:\((.*)\))?(.*)", line).groups()
+            positional, _, keywords = (inside or "").partition("*, ")
+            yield name, (re.findall(r"[^, ]+", positional), set(re.findall(r"[^, ]+", keywords)), rest)
+
+    now = dict(parsed(Path(__file__).parents[1] / "public_api.txt"))
+    for name, (positional, keywords, rest) in parsed(Path(__file__).with_name("public_api_1.txt")):
+        positional_now, keywords_now, rest_now = now[name]
+        assert (positional_now[: len(positional)], rest_now) == (positional, rest) and keywords <= keywords_now, name
+        assert all("=" in added for added in [*positional_now[len(positional) :], *keywords_now - keywords]), name
