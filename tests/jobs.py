@@ -126,6 +126,19 @@ def contrastive_dropout(lm, **settings):
     return contrastive(lm, dropout=0.3, **settings)
 
 
+class OwnScale(TwoViews):
+    """The model's `scale` is read by the term's function alone, so only a step's first backward pass reaches it."""
+
+    def loss_terms(self, outputs, batch):
+        return StepTerm(lambda left, right: (self.model.scale * left @ right.T).logsumexp(1).mean(), *outputs)
+
+
+def step_term_reads_the_model(lm, **settings):
+    model = Network()
+    model.scale = nn.Parameter(torch.tensor(2.0))
+    return OwnScale(model, arguments(**settings), **data(regression_rows()))
+
+
 class MeanTeacher(ts.LossTrainer):
     def prepare_batch(self, model, batch):
         return {**batch, "known": batch["known"] | (self.ema_model(batch["x"]) > 0)}

@@ -265,14 +265,13 @@ class LossTrainer(HookedTrainer):
         except IndexError:
             check_token_ids(batch, largest_table(model))
             raise
-        is_first, self._checks_next_batch = self._checks_next_batch, False
-        parameters = self._loss_parameters
+        self._checks_next_batch, parameters = False, self._loss_parameters
         rerun = Rerun(model, parameters.module, self._to_device, lambda other: self._outputs_and_terms(model, other)[1])
         reported, shares, weights = coupling.weigh(terms, batch, counts, self.state, rerun)
         loss = objective(shares, weights, outputs, trains=step is not None, check=self._settings.run_checks)
         if evaluation is not None:
             evaluation.add_terms(reported, {name: float(each) for name, each in weights.items()}, loss, outputs, batch)
-        elif is_first and step is not None:
+        elif step is not None and self._settings.run_checks:
             parameters.warn_of_strays([loss, *shares.values()], model, self.optimizer)
         return loss, outputs
 

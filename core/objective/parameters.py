@@ -52,11 +52,12 @@ class LossParameters:
         self._state_names: list[str] | None = None
         self._initial: dict[str, Tensor] | None = None
         self._optimizer: SideOptimizer | None = None
+        self._looks_for_strays = False
 
     # ---- Setting up ----
 
-    def check(self, model: nn.Module) -> None:
-        """Raise `SettingError` if the engine can't train this loss exactly."""
+    def prepare(self, model: nn.Module) -> None:
+        """Raise `SettingError` if the engine can't train this loss exactly. Otherwise move it to the device."""
         names = list(self._trainable(model))
         if names and self._accelerator.distributed_type == DistributedType.DEEPSPEED:
             raise SettingError(
@@ -69,6 +70,7 @@ class LossParameters:
                 "adaptive_weight needs the gradient of the model's last layer, which is sharded over the processes. "
                 "Use DDP, or set adaptive_weight=False and give Adversarial a fixed factor."
             )
+        self._place(model)
 
     def begin_run(self, model: nn.Module, optimizer: Any, new_optimizer: NewOptimizer, afresh: bool) -> None:
         """Get ready to train beside `model`.
@@ -78,9 +80,9 @@ class LossParameters:
             new_optimizer: Makes an optimizer for the others.
             afresh: Whether each run starts from a new model, and so from the values that the first run found.
         """
-        self.check(model)
-        self._place(model)
+        self.prepare(model)
         self._warn_of_teachers(model)
+        self._looks_for_strays = True
         self.trained, self._state_names = list(self._trainable(model).values()), self._names_to_save(model)
         if afresh:
             self._initial = self._initial or {name: value.clone() for name, value in self._state(model).items()}
@@ -105,9 +107,11 @@ class LossParameters:
         return evaluating(self.module)
 
     def warn_of_strays(self, losses: list[Tensor], model: nn.Module, optimizer: Any) -> None:
-        """Warn if any of `losses` depends on parameters that nothing here trains or saves."""
-        if shards_parameters(self._accelerator, model):
-            return  # The graph holds gathered copies of the model's parameters.
+        """Warn if any of `losses` depends on parameters that nothing here trains or saves. It looks once a run."""
+        looks, self._looks_for_strays = self._looks_for_strays, False
+        # The graph of a sharded model holds gathered copies of its parameters.
+        if not looks or shards_parameters(self._accelerator, model):
+            return
         groups = (group["params"] for group in getattr(optimizer, "param_groups", ()))
         known = {id(p) for parameters in (model.parameters(), self.module.parameters(), *groups) for p in parameters}
         strays = [leaf for leaf in leaves(*losses) if isinstance(leaf, nn.Parameter) and id(leaf) not in known]

@@ -188,8 +188,8 @@ class HookedTrainer(Trainer):
         return self._known_average
 
     def _check_beside_model(self) -> None:
-        """Refuse what the engine can't do, and copy the model for its average before the engine changes it."""
-        self._loss_parameters.check(unwrap(self.model))
+        """Refuse what the engine can't do, and place the loss and copy the model before the engine takes over."""
+        self._loss_parameters.prepare(unwrap(self.model))
         self._moving_average(check=True)
 
     def _begin_beside_model(self, model: nn.Module) -> None:

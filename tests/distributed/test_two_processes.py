@@ -28,7 +28,7 @@ LANGUAGE = [
 ON_ZERO = ["loss", "nan_on_one_process", "autoencoder", *LANGUAGE]
 ON_DDP = ["stream", "compiled", "causal_lm_compiled", "sparse_autoencoder", "encoder_decoder", *ON_ZERO]
 JOBS = {
-    "ddp": [*ON_DDP, "learned_loss", "contrastive", "adversarial", "mean_teacher"],
+    "ddp": [*ON_DDP, "learned_loss", "contrastive", "step_term_reads_the_model", "adversarial", "mean_teacher"],
     "zero2": [*ON_ZERO, "mean_teacher"],
     "zero3": ON_ZERO,
     "fsdp2": [*LANGUAGE, "causal_lm_learned_loss"],

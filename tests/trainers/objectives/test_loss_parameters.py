@@ -123,8 +123,8 @@ def test_parameters_that_nothing_trains_draw_a_warning(caplog):
     loss = Learned()
     trained(Network(), loss)
     assert "neither trained nor saved" not in caplog.text
-    trained(Network(), lambda outputs, batch: loss(outputs, batch))
-    assert "neither trained nor saved" in caplog.text
+    trained(Network(), lambda outputs, batch: loss(outputs, batch), eval_on_start=True, max_steps=2)
+    assert caplog.text.count("neither trained nor saved") == 1
 
 
 def stateful(**settings):
