@@ -19,7 +19,7 @@ from .checks.buffers import is_state
 from .checks.first_steps import abridged
 from .processes import copy_from_first_process
 from .upstream.engine import drop_autocast, shards_parameters
-from .upstream.tensors import buffer_table, copy_all
+from .upstream.tensors import buffer_table, copy_all, times_changed
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ class MovingAverage:
         self._tables = [(table, buffer_table(twin)) for live, twin in modules if (table := buffer_table(live))]
         self._averages: dict[str, Tensor] = {}
         self._has_autocast = False
+        self._versions_after_run: list[int] | None = None
 
     def fits(self, model: nn.Module) -> bool:
         """Whether `model` is still the module, with the parameters, that this is the average of."""
@@ -68,6 +69,7 @@ class MovingAverage:
 
     def begin_run(self) -> None:
         """Follow the source to the device and the precision that the engine has given it."""
+        self._versions_after_run = None
         for name, (live, twin) in self._pairs.items():
             if name in self._averages:
                 self._hold(name, self._averages[name])
@@ -77,6 +79,14 @@ class MovingAverage:
         if self._accelerator.native_amp and not self._has_autocast:
             self._accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
             self._has_autocast = True
+
+    def end_run(self) -> None:
+        self._versions_after_run = self._versions()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the source's weights were written to after the run, as when another checkpoint is loaded."""
+        return self._versions_after_run not in (None, self._versions())
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
@@ -98,13 +108,14 @@ class MovingAverage:
         """In this block the source has the averaged weights, so everything that is built around it uses them."""
         pairs = [self._pairs[name] for name in self._averages]
         own = [live.detach().clone() for live, _ in pairs]
+        # Writing to `data` doesn't count as a change of the source.
         if pairs:
-            copy_all([live.detach() for live, _ in pairs], [twin for _, twin in pairs])
+            copy_all([live.data for live, _ in pairs], [twin for _, twin in pairs])
         try:
             yield
         finally:
             if pairs:
-                copy_all([live.detach() for live, _ in pairs], own)
+                copy_all([live.data for live, _ in pairs], own)
 
     def save(self, folder: Path) -> None:
         write_weights(self._averages, folder / AVERAGES_NAME)
@@ -123,6 +134,9 @@ class MovingAverage:
             )
         self._averages = saved
         self.begin_run()
+
+    def _versions(self) -> list[int]:
+        return [times_changed(self._pairs[name][0]) for name in self._averages]
 
     def _hold(self, name: str, average: Tensor) -> None:
         live, twin = self._pairs[name]

@@ -2,13 +2,28 @@
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 
 from ...errors import SettingError
 from ...losses.adversarial import BalancedTerm
 from ...losses.precision import widened
 from ..graph import leaves_by_distance
-from ..upstream.engine import unwrap
+from ..upstream.engine import shards_parameters, unwrap
+
+
+def check_balancing(model: nn.Module, accelerator: Accelerator) -> None:
+    """Raise `SettingError` if the gradient of the model's last layer can't be taken apart from the backward pass."""
+    if shards_parameters(accelerator, model):
+        cause, remedy = "is sharded over the processes", "Use DDP"
+    elif accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
+        cause, remedy = "a compiled graph gives only once, together with all the others", "Unset torch_compile"
+    else:
+        return
+    raise SettingError(
+        f"adaptive_weight needs the gradient of the model's last layer, which {cause}. {remedy}, or set "
+        "adaptive_weight=False and give Adversarial a fixed factor."
+    )
 
 
 class Balance:
@@ -38,20 +53,22 @@ class Balance:
 
 
 def _last_weight(term: BalancedTerm, model: nn.Module) -> Tensor:
-    if term.layer is not None:
-        weights = {name: p for name, p in unwrap(model).named_parameters() if p.requires_grad and p.ndim > 1}
-        named = [p for name, p in weights.items() if f"{name}.".startswith(f"{term.layer}.")]
-        if not named:
-            layers = list(dict.fromkeys(name.rpartition(".")[0] for name in weights))
-            raise SettingError(
-                f"last_layer={term.layer!r} names no layer with a trainable weight. Use one of {layers}."
-            )
-        return named[-1]
-    groups = ([leaf for leaf in group if leaf.ndim > 1] for group in leaves_by_distance(term.output))
-    nearest = next(filter(None, groups), [])
-    if len(nearest) != 1:
+    groups = [
+        [leaf for leaf in group if isinstance(leaf, nn.Parameter) and leaf.ndim > 1]
+        for group in leaves_by_distance(term.output)
+    ]
+    if not any(groups):
         raise SettingError(
-            f"adaptive_weight needs the model's last layer, but {len(nearest)} trainable weights are nearest to the "
-            "reconstruction. Name the layer, as in Adversarial(..., last_layer='decoder.conv_out')."
+            "adaptive_weight needs the model's last layer, but the reconstruction's graph shows no trainable weight. "
+            "Reentrant activation checkpointing hides them: set use_reentrant=False, or adaptive_weight=False."
         )
-    return nearest[0]
+    nearest = next(filter(None, groups))
+    if term.layer is None and len(nearest) == 1:
+        return nearest[0]
+    reached = {id(leaf) for group in groups for leaf in group}
+    weights = {name: p for name, p in unwrap(model).named_parameters() if id(p) in reached}
+    if named := [weight for name, weight in weights.items() if f"{name}.".startswith(f"{term.layer}.")]:
+        return named[-1]
+    found = "Several layers are nearest to" if term.layer is None else f"No trainable layer {term.layer!r} leads to"
+    layers = list(dict.fromkeys(name.rpartition(".")[0] for name in weights))
+    raise SettingError(f"{found} the reconstruction. For adaptive_weight, set last_layer to one of {layers}.")

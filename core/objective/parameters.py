@@ -24,6 +24,7 @@ from ..graph import leaves
 from ..modes import evaluating
 from ..processes import average_gradients, copy_from_first_process
 from ..upstream.engine import shards_parameters
+from .balance import check_balancing
 from .side_optimizer import NewOptimizer, SideOptimizer
 
 logger = logging.getLogger(__name__)
@@ -65,11 +66,8 @@ class LossParameters:
                 "step by the model's gradient alone. Use DDP or FSDP2, make them parameters of the model, or freeze "
                 "them with requires_grad_(False)."
             )
-        if any(each.adaptive_weight for each in self._adversaries()) and shards_parameters(self._accelerator, model):
-            raise SettingError(
-                "adaptive_weight needs the gradient of the model's last layer, which is sharded over the processes. "
-                "Use DDP, or set adaptive_weight=False and give Adversarial a fixed factor."
-            )
+        if any(each.adaptive_weight for each in self._adversaries()):
+            check_balancing(model, self._accelerator)
         self._place(model)
 
     def begin_run(self, model: nn.Module, optimizer: Any, new_optimizer: NewOptimizer, afresh: bool) -> None:

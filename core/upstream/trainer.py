@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -218,13 +218,26 @@ class HookedTrainer(Trainer):
         if taken and self._known_average and (decay := self._ema_decay()):
             self._known_average.update(decay)
 
-    @contextmanager
-    def _with_averaged_weights(self) -> Iterator[None]:
-        average = self._moving_average(check=True)
-        if average and (to_eval_mode := getattr(self.optimizer, "eval", None)):
-            to_eval_mode()  # A schedule-free optimizer rewrites the weights here, which it must do to its own.
-        with average.in_source() if average else nullcontext():
-            yield
+    def _end_beside_model(self) -> None:
+        self.pop_callback(_AfterOptimizer)
+        if self._known_average:
+            self._settle_weights()
+            self._known_average.end_run()
+
+    def _settle_weights(self) -> None:
+        """A schedule-free optimizer rewrites the weights before an evaluation. It must not do so to the average."""
+        if to_eval_mode := getattr(self.optimizer, "eval", None):
+            to_eval_mode()
+
+    def _weights_to_evaluate(self) -> AbstractContextManager[None]:
+        average = self._moving_average(check=True) if getattr(self._settings, "eval_with_ema", False) else None
+        if average is None:
+            return nullcontext()
+        if average.is_outdated:
+            logger.warning("The model's weights have changed since training, so they are evaluated, not their average.")
+            return nullcontext()
+        self._settle_weights()
+        return average.in_source()
 
     def _load_beside_model(self, folder: Path, for_resume: bool = False) -> None:
         self._loss_parameters.load(unwrap(self.model), folder, for_resume)
@@ -269,7 +282,7 @@ class HookedTrainer(Trainer):
             if self._safeguards:
                 self._safeguards.close()
             self._safeguards = None
-            self.pop_callback(_AfterOptimizer)
+            self._end_beside_model()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         dataset = getattr(dataloader, "dataset", None)
@@ -451,7 +464,7 @@ class HookedTrainer(Trainer):
             with (
                 naming_rows(getattr(dataloader, "dataset", None), "the evaluation data", self._check_rows),
                 self._loss_parameters.evaluating(unwrap(self.model)),
-                self._with_averaged_weights() if getattr(self._settings, "eval_with_ema", False) else nullcontext(),
+                self._weights_to_evaluate(),
             ):
                 output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
@@ -505,8 +518,8 @@ class HookedTrainer(Trainer):
         # A checkpoint holds these two in a form that it can resume from.
         if self._staging_folder is None and self.args.should_save:
             self._loss_parameters.save(model, folder)
-        if self._staging_folder is None and self._ema_decay():
-            with self._with_averaged_weights():
+        if self._staging_folder is None and (average := self._moving_average(check=True)):
+            with average.in_source():
                 super().save_model(str(folder / MODEL_FOLDER), _internal_call=True)
         if not is_sharded_at_load(model) or isinstance(unwrap_peft_model(model), PreTrainedModel):
             super().save_model(output_dir, _internal_call)

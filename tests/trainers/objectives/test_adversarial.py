@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import trainersmith as ts
 from trainersmith.errors import LossError, SettingError
@@ -120,6 +121,20 @@ def test_eval_loss_leaves_out_the_discriminators_loss_and_a_weight_that_needs_gr
     assert figures["eval_loss"] == pytest.approx(error if adaptive_weight else error + 0.5 * fooling, rel=1e-5)
     assert figures["eval_adversarial_loss"] == pytest.approx(fooling, rel=1e-5)
     assert figures["eval_discriminator_loss"] > 0
+
+
+def test_the_adaptive_weight_is_refused_where_the_last_layers_gradient_is_out_of_reach():
+    class Reentrant(Network):
+        def forward(self, x):
+            return checkpoint(self.layers, x.clone().requires_grad_(), use_reentrant=True)
+
+    with pytest.raises(SettingError, match="use_reentrant=False"):
+        trained(critic(), model=Reentrant(), adaptive_weight=True, last_layer="layers.2")
+
+
+def test_the_adaptive_weight_is_refused_for_a_compiled_model():
+    with pytest.raises(SettingError, match="Unset torch_compile"):
+        trainer(Network(), L1() + Adversarial(critic(), adaptive_weight=True), torch_compile=True)
 
 
 def test_mistakes_are_named(caplog):

@@ -64,6 +64,16 @@ def test_evaluation_and_prediction_use_it_unless_told_not_to(eval_with_ema):
     torch.testing.assert_close(torch.from_numpy(run.predict(rows()).predictions), expected)
 
 
+def test_weights_that_are_loaded_after_training_are_the_ones_that_are_evaluated(caplog):
+    run = trained(Network(), fit, **SETTINGS)
+    average = copy.deepcopy(run.ema_model)
+    assert run.evaluate()["eval_loss"] == run.evaluate()["eval_loss"] and "not their average" not in caplog.text
+    run.model.load_state_dict(Network().state_dict())
+    expected = fit(Network()(whole(rows())["x"]), whole(rows())).mean().item()
+    assert run.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5) and "not their average" in caplog.text
+    assert_identical([run.ema_model], [average])
+
+
 class MeanTeacher(ts.LossTrainer):
     def loss_terms(self, outputs, batch):
         return {"fit": fit(outputs, batch), "consistency": (outputs - self.ema_model(batch["x"])) ** 2}
