@@ -1,21 +1,22 @@
 """Which part of a row is the autoencoder's input."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..errors import DataError
-from ..losses.autoencoding import MASK, TARGET
+from ..losses.autoencoding import MASK, TARGET, TARGET_MASK
+from .autoencoder_audio import is_audio
 from .columns import columns_of
 from .images import is_image_path, is_stored_image
 
 UNNAMED = "inputs"
 """The column of rows that are bare, or tuples."""
 MASKS = (MASK, "mask")
-NEVER_INPUTS = (*MASKS, TARGET, "label", "labels", "label_ids")
+NEVER_INPUTS = (*MASKS, TARGET, "label", "labels", "label_ids", TARGET_MASK, "bool_masked_pos")
 
 
 @dataclass
@@ -25,14 +26,18 @@ class Columns:
     Args:
         values: Each column's value in every row.
         numbers: Each row's index in the data set, for error messages.
+        empty: The length of each column that isn't in `values`, because no row of this batch has a value in it.
     """
 
     values: dict[str, Any]
     numbers: Sequence[int] | None = None
+    empty: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of_rows(cls, rows: Sequence[Any], numbers: Sequence[int] | None = None) -> "Columns":
-        return cls(columns_of([row if isinstance(row, Mapping) else _name_parts(row) for row in rows]), numbers)
+        named = [row if isinstance(row, Mapping) else _name_parts(row) for row in rows]
+        values = columns_of(named)
+        return cls(values, numbers, {name: len(rows) for row in named for name in row if name not in values})
 
     def row_name(self, position: int) -> str:
         return f"row {position} of the batch" if self.numbers is None else f"row {self.numbers[position]}"
@@ -54,7 +59,7 @@ def first_value(values: Any) -> Any:
 
 def is_data(value: Any) -> bool:
     """Whether an autoencoder could take `value`. A class, an id or a caption is not data."""
-    return is_stored_image(value) or bool(shape_of(value))
+    return is_stored_image(value) or is_audio(value) or bool(shape_of(value))
 
 
 def find_input(columns: Mapping[str, Any], chosen: str | None, preferred: str | None, target: str | None) -> str:
@@ -74,8 +79,8 @@ def find_input(columns: Mapping[str, Any], chosen: str | None, preferred: str | 
         )
     if not candidates:
         raise DataError(
-            f"None of the columns {list(columns)} holds images or arrays. Put each row's features into one list "
-            "column, or name the column with the setting `input_column`."
+            f"None of the columns {list(columns)} holds images or arrays. Name the column that does with the setting "
+            "`input_column`, or if the rows are a table's, name its features in `feature_columns`."
         )
     return candidates[0]
 

@@ -1,8 +1,10 @@
 """Images, however they were stored, as channels-first arrays."""
 
 import io
+import json
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import datasets
@@ -21,6 +23,43 @@ Pixels: TypeAlias = NDArray[Any]
 _CHANNEL_COUNTS = (1, 3, 4)
 _GREY_MODES = ("1", "L", "LA", "La")
 _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)  # ITU-R BT.601, as in PIL
+
+
+class DiffusersProcessor:
+    """A `VaeImageProcessor` that is called and saved like an image processor of transformers."""
+
+    # diffusers would save it as `config.json`, over the model's own.
+    FILE = "vae_image_processor.json"
+    image_mean = image_std = 0.5
+
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped, self.do_normalize = wrapped, wrapped.config.do_normalize
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "wrapped":
+            raise AttributeError(name)
+        return getattr(self.wrapped, name)
+
+    def __call__(self, images: list[Any], **_: Any) -> dict[str, list[Tensor]]:
+        rows = [image if isinstance(image, Image.Image) else torch.tensor(image)[None] for image in images]
+        # One at a time, or all would get the size of the batch's first.
+        return {"pixel_values": [self.wrapped.preprocess(row)[0] for row in rows]}
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        self.wrapped.to_json_file(Path(folder, self.FILE))
+
+    @classmethod
+    def from_pretrained(cls, folder: Path) -> "DiffusersProcessor":
+        from diffusers.image_processor import VaeImageProcessor
+
+        saved = json.loads((folder / cls.FILE).read_bytes())
+        return cls(VaeImageProcessor(**{name: value for name, value in saved.items() if not name.startswith("_")}))
+
+
+def as_processor(processor: Any) -> Any:
+    """`processor`, adapted if it is one of diffusers'."""
+    is_diffusers = any(cls.__module__.startswith("diffusers.") for cls in type(processor).__mro__)
+    return DiffusersProcessor(processor) if is_diffusers else processor
 
 
 def is_stored_image(value: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..errors import ModelError, SettingError
-from .autoencoding import logits_of, mask_for, reconstruction_and_target, reduced
+from .autoencoding import logits_of, reconstruction_and_target, reduced
 from .base import Batch, Loss
 from .precision import widened
 from .term import Term, Weight
@@ -84,8 +84,7 @@ class Adversarial(nn.Module, Loss):
         else:
             fooling, telling = F.softplus(-judged), (F.softplus(-real) + F.softplus(fake)) / 2
 
-        mask = mask_for(judged, batch)
-        own, opposed = (reduced(values, mask, "mean").scaled(self._has_started) for values in (fooling, telling))
+        own, opposed = (reduced(values, batch, "mean").scaled(self._has_started) for values in (fooling, telling))
         if self.adaptive_weight:
             own = BalancedTerm(own.values, own.per, own.weight, output=reconstruction, layer=self.last_layer)
         return {"adversarial": own, "discriminator": OpponentTerm(opposed.values, opposed.per, opposed.weight)}

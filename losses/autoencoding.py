@@ -13,6 +13,10 @@ from .term import Term
 
 TARGET = "target"
 MASK = "attention_mask"
+TARGET_MASK = "target_mask"
+"""Shaped like the target: which of its elements count. It marks missing values, and the padding of a signal."""
+LATENT_MASK = "latent_mask"
+"""Which of a signal's latent vectors are not padding."""
 DECODING = "_decoding"
 
 # The names under which each output is looked for, ours first.
@@ -33,6 +37,7 @@ class Decoding:
     reconstruct: Callable[[Any, Batch], Tensor]  # outputs to the reconstruction on the data's scale
     decode: Callable[[Tensor, Any], Any]  # latents, and the forward's outputs as a pattern, to outputs
     activation: str | None  # what `reconstruct` applies to logits
+    has_own_target: bool = False  # whether the rows or the noise made the target differ from the input
 
 
 def find(outputs: Any, name: str) -> Tensor | None:
@@ -99,24 +104,33 @@ def with_target(prediction: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     return prediction, target.to(prediction.dtype)
 
 
+def mask_name(values: Tensor, batch: Batch, ndim: int = 2) -> str | None:
+    """The column that says which of `values` count. They are shaped like the target, or with `ndim=3` are latents."""
+    if TARGET_MASK in batch and ndim == 2:
+        return TARGET_MASK if batch[TARGET_MASK].shape == values.shape else None
+    name = LATENT_MASK if TARGET_MASK in batch else MASK
+    return name if name in batch and values.ndim >= ndim and values.shape[:2] == batch[name].shape else None
+
+
 def mask_for(values: Tensor, batch: Batch, ndim: int = 2) -> Tensor | None:
-    """The batch's padding mask, if `values` has at least `ndim` dimensions and the first two are the mask's."""
-    mask: Tensor | None = batch.get(MASK)
-    return mask if mask is not None and values.ndim >= ndim and values.shape[:2] == mask.shape else None
+    """The mask that `mask_name` names. It covers the leading dimensions of `values`."""
+    name = mask_name(values, batch, ndim)
+    return None if name is None else batch[name]
 
 
 def row_sums(values: Tensor, mask: Tensor | None) -> Tensor:
-    """The sum within each example, padding left out."""
-    if mask is None:
-        return values.reshape(len(values), -1).sum(1)
-    return values.reshape(*mask.shape, -1).sum(2).masked_fill(mask == 0, 0).sum(1)
+    """The sum within each example, with what is masked left out."""
+    if mask is not None:
+        values = values.reshape(*mask.shape, -1).sum(-1).masked_fill(mask == 0, 0)
+    return values.reshape(len(values), -1).sum(1)
 
 
-def reduced(values: Tensor, mask: Tensor | None, reduction: str) -> Term:
-    """A term that sums within each example, or averages over all elements. Padding is left out of both."""
+def reduced(values: Tensor, batch: Batch, reduction: str, ndim: int = 2) -> Term:
+    """A term that sums within each example, or averages over all elements, with what is masked left out."""
+    mask = mask_name(values, batch, ndim)
     if reduction == "sum":
-        return Term(row_sums(values, mask))
-    return Term(values) if mask is None else Term(values.reshape(*mask.shape, -1).mean(2), per=MASK)
+        return Term(row_sums(values, None if mask is None else batch[mask]))
+    return Term(values) if mask is None else Term(values.reshape(*batch[mask].shape, -1).mean(-1), per=mask)
 
 
 def _describe(outputs: Any) -> str:

@@ -57,12 +57,12 @@ class KL(Loss):
     def __call__(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         given = find(outputs, "kl") if find(outputs, "logvar") is None else None
         if given is not None and not self.free_bits and self.reduction == "sum":
-            term = reduced(given, mask_for(given, batch, ndim=3), "sum") if given.ndim else Term(given)
+            term = reduced(given, batch, "sum", ndim=3) if given.ndim else Term(given)
         else:
             values = kl_to_prior(*posterior_of(outputs, "KL"))
             if self.free_bits:
                 values = values.clamp_min(self.free_bits)
-            term = reduced(values, mask_for(values, batch, ndim=3), self.reduction)
+            term = reduced(values, batch, self.reduction, ndim=3)
         return {"kl": term.scaled(self._warmed_up if self.warmup_steps else self.beta)}
 
     def _warmed_up(self, state: TrainerState) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import ModelError
-from .autoencoding import mask_for, reduced, require
+from .autoencoding import reduced, require
 from .base import Batch, Loss
 from .precision import widened
 from .term import Term
@@ -20,7 +20,7 @@ class Codebook(Loss):
 
     def __call__(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         latent, quantized = _vectors(outputs, "Codebook")
-        return {"codebook": reduced((quantized - latent.detach()).square(), mask_for(latent, batch, ndim=3), "mean")}
+        return {"codebook": reduced((quantized - latent.detach()).square(), batch, "mean", ndim=3)}
 
 
 class Commitment(Loss):
@@ -35,7 +35,7 @@ class Commitment(Loss):
 
     def __call__(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         latent, quantized = _vectors(outputs, "Commitment")
-        term = reduced((latent - quantized.detach()).square(), mask_for(latent, batch, ndim=3), "mean")
+        term = reduced((latent - quantized.detach()).square(), batch, "mean", ndim=3)
         return {"commitment": term.scaled(self.beta)}
 
 

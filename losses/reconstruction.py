@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import LossError, SettingError
 from .autoencoding import (
     DECODING,
+    TARGET_MASK,
     declared_reconstruction,
     find,
     logits_of,
@@ -45,7 +46,7 @@ class ElementwiseLoss(Loss):
 
     def __call__(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         values = self._elements(outputs, batch)
-        return {self._name: reduced(values, mask_for(values, batch), self.reduction)}
+        return {self._name: reduced(values, batch, self.reduction)}
 
     @abstractmethod
     def _elements(self, outputs: Any, batch: Batch) -> Tensor: ...
@@ -118,7 +119,9 @@ class BCE(ElementwiseLoss):
         prediction, target = with_target(declared_reconstruction(outputs) if logits is None else logits, batch)
         # Reading a range waits for the device, so only the first batch pays for it.
         if not self._checked:
-            _check_unit_range(target, "the target", "Scale the data, or use MSE().")
+            # A table was scaled to the range of its training rows, which other rows may leave.
+            if TARGET_MASK not in batch or target.ndim != 2:
+                _check_unit_range(target, "the target", "Scale the data, or use MSE().")
             if logits is None:
                 _check_unit_range(prediction, "the reconstruction", "Return logits, bare or under 'logits'.")
             elif DECODING in batch and not batch[DECODING].activation and find(outputs, "reconstruction") is None:

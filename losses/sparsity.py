@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .autoencoding import mask_for, reconstruction_and_target, reduced, require, with_target
+from .autoencoding import mask_name, reconstruction_and_target, reduced, require, with_target
 from .base import Batch, Loss
 from .precision import widened
 from .term import Term
@@ -16,8 +16,9 @@ class L1Sparsity(Loss):
 
     def __call__(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         magnitudes = widened(require(outputs, "latent", "L1Sparsity")).abs()
-        mask = mask_for(magnitudes, batch, ndim=3)
-        return {"sparsity": reduced(magnitudes.flatten(1 if mask is None else 2).sum(-1), mask, "mean")}
+        mask = mask_name(magnitudes, batch, ndim=3)
+        norms = magnitudes.flatten(1 if mask is None else 2).sum(-1)
+        return {"sparsity": Term(norms, per=mask or "example")}
 
 
 class DeadLatents(Loss):
@@ -38,4 +39,4 @@ class DeadLatents(Loss):
         prediction, _ = with_target(require(outputs, "dead_reconstruction", "DeadLatents"), batch)
         errors = (prediction - (target - reconstruction.detach())).square()
         values = errors * require(outputs, "dead", "DeadLatents").any()
-        return {"dead_latents": reduced(values, mask_for(values, batch), "mean").scaled(self.alpha)}
+        return {"dead_latents": reduced(values, batch, "mean").scaled(self.alpha)}

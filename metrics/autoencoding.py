@@ -12,11 +12,20 @@ from .tally import Sums
 ACTIVE_VARIANCE = 0.01
 
 
-def error_sums(reconstruction: Tensor, target: Tensor) -> Sums:
-    """For MSE, MAE and explained variance. The first axis runs over examples, or over unpadded positions."""
-    error = reconstruction - target
-    sums = {"mse": (error.square().sum(), error.numel()), "mae": (error.abs().sum(), error.numel())}
-    return {**sums, **_moments("target", target), **_moments("error", error)}
+def error_sums(reconstruction: Tensor, target: Tensor, counted: Tensor | None = None) -> Sums:
+    """For MSE, MAE and explained variance, over the elements that are `counted`.
+
+    The first axis runs over examples, or over the positions of sequences.
+    """
+    error = reconstruction - target if counted is None else (reconstruction - target).masked_fill(~counted, 0)
+    count = error.numel() if counted is None else counted.sum()
+    sums = {"mse": (error.square().sum(), count), "mae": (error.abs().sum(), count)}
+    return {**sums, **_moments("target", target, counted), **_moments("error", error, counted)}
+
+
+def target_variances(means: Mapping[str, Tensor]) -> Tensor | None:
+    """Each feature's variance, from the means of `error_sums`."""
+    return _variances(means, "target")
 
 
 def image_sums(reconstruction: Tensor, target: Tensor) -> Sums:
@@ -61,10 +70,14 @@ def summarise(means: Mapping[str, Tensor]) -> dict[str, float]:
     return {name: float(value) for name, value in figures.items()}
 
 
-def _moments(name: str, values: Tensor) -> Sums:
+def _moments(name: str, values: Tensor, counted: Tensor | None = None) -> Sums:
     # A variance is the difference of these two, which single precision loses for data far from zero.
     values = values.reshape(len(values), -1).to(torch.float32 if values.device.type == "mps" else torch.float64)
-    return {f"{name}/{values.shape[1]}": (torch.stack([values.sum(0), values.square().sum(0)]), len(values))}
+    count: Tensor | int = len(values)
+    if counted is not None:
+        counted = counted.reshape(values.shape)
+        values, count = values.masked_fill(~counted, 0), counted.sum(0)
+    return {f"{name}/{values.shape[1]}": (torch.stack([values.sum(0), values.square().sum(0)]), count)}
 
 
 def _variances(means: Mapping[str, Tensor], name: str) -> Tensor | None:

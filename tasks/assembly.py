@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -11,11 +12,12 @@ from transformers import AutoModelForCausalLM, set_seed
 
 from ..errors import SettingError
 from . import models
-from .callbacks import EvaluationOnly
+from .callbacks import EvaluationOnly, OnSave
 from .metrics import split_metrics
 from .names import require_known
 from .objects import is_import_path
 from .recipes.base import Recipe, Source
+from .saved_task import write_task
 from .settings import Config, TaskSettings, argument_values, field_names, typed_fields
 
 # The task passes these itself.
@@ -77,7 +79,10 @@ def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool) -> Any
     ]
     defaults = ["accuracy"] if recipe.num_classes and "metrics" not in given else []
     keywords |= split_metrics([*defaults, *metrics], builder, recipe.num_classes)
-    return recipe.build(keywords)
+    keywords["callbacks"].append(OnSave(partial(write_task, recipe.config.task.recipe, recipe.settings)))
+    trainer = recipe.build(keywords)
+    recipe.restore(trainer, checkpoint)
+    return trainer
 
 
 def _trainer_keywords(recipe: Recipe) -> set[str]:

@@ -1,5 +1,7 @@
-"""Callbacks that see evaluation only."""
+"""The callbacks that a task adds to its trainer."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
@@ -25,3 +27,18 @@ class EvaluationOnly(TrainerCallback):
         for callback in self.callbacks:
             control = getattr(callback, event)(args, state, control, **kwargs) or control
         return control
+
+
+class OnSave(TrainerCallback):
+    """Calls `write` on the run's folder, and on each checkpoint's."""
+
+    def __init__(self, write: Callable[[Path], None]) -> None:
+        self.write = write
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.should_save:
+            self.write(Path(args.output_dir))
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.should_save and (folder := Path(args.output_dir, f"checkpoint-{state.global_step}")).is_dir():
+            self.write(folder)

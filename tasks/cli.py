@@ -16,6 +16,7 @@ from .names import suggestion
 
 USAGE = """\
 usage: trainersmith train|finetune|evaluate|predict [config.yaml] [--key value ...]
+       trainersmith evaluate|predict RUN --input_data PATH [--key value ...]
        trainersmith tasks
 
 commands:
@@ -42,7 +43,7 @@ Any key of the config may be given as --key value, which wins over the file. The
 
 example:
   trainersmith train --task text_classification --train_dataset reviews.csv --output_dir run
-  trainersmith predict --task text_classification --predict_checkpoint run --input_data "A fine film"
+  trainersmith predict run --input_data "A fine film"
 """
 
 _CONVERSION: dict[str, Any] = {"auto_trans_ckpt": bool, "src_strategy": str, "transform_process_num": int}
@@ -130,9 +131,17 @@ def _run(command: str, words: Sequence[str]) -> list[Any]:
         raise SettingError(f"There is no command {command!r}. {suggestion(command, [*_METHOD_OPTIONS, 'tasks'])}")
 
     from .config_file import read_config
+    from .saved_task import read_task
     from .values import converted
 
     path, options = parse_options(words)
+    checkpoint_option = {"evaluate": "eval_checkpoint", "predict": "predict_checkpoint"}.get(command, "")
+    if path and checkpoint_option and os.path.isdir(path):
+        path, options = None, {checkpoint_option: path} | options
+    if command == "evaluate" and "input_data" in options:
+        options["eval_dataset"] = options.pop("input_data")
+    if not path and "task" not in options and os.path.isdir(run := str(options.get(checkpoint_option, ""))):
+        options = read_task(Path(run)) | options
     in_file = read_config(Path(path)) if path else {}
     find_task(options.get("task") or in_file.get("task") or "general")
     kinds = _METHOD_OPTIONS[command]
@@ -173,7 +182,9 @@ def _by_row(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """`{"predictions": [...], "scores": [...]}` as rows of `{"prediction": ..., "score": ...}`."""
     columns = [zip(*values, strict=True) if isinstance(values, tuple) else values for values in result.values()]
     for row in zip(*columns, strict=True):
-        yield {name.removesuffix("s"): value for name, value in zip(result, row, strict=True)}
+        yield {
+            name if name == "shares" else name.removesuffix("s"): value for name, value in zip(result, row, strict=True)
+        }
 
 
 def _jsonable(value: Any) -> Any:

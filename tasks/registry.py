@@ -12,7 +12,7 @@ from .config_file import read_config
 from .names import suggestion
 
 # Named rather than imported, so that listing the tasks needs no torch, and only `grpo` needs TRL.
-_RECIPES = {
+RECIPES = {
     "general": "general:General",
     "text_generation": "language:TextGeneration",
     "text2text": "language:TextToText",
@@ -45,13 +45,13 @@ def register_task(name: str, preset: str | os.PathLike[str] | Mapping[str, Any])
         preset: A YAML file or a dict of default settings. `base` names the task that it extends (by default
             `general`), `description` is one line about it, and `models` maps short model names to settings.
     """
-    if name in _RECIPES:
+    if name in RECIPES:
         raise SettingError(f"{name!r} is a built-in task. Register yours under another name, with `base: {name}`.")
     _registered[name] = _derived(name, preset)
 
 
 def known_tasks() -> dict[str, Task]:
-    return {name: _built_in(name) for name in _RECIPES} | _registered
+    return {name: _built_in(name) for name in RECIPES} | _registered
 
 
 def find_task(name: object) -> Task:
@@ -70,7 +70,7 @@ def _named(name: object) -> Task:
 
 @cache
 def _built_in(name: str) -> Task:
-    return _extended(Task(name, _RECIPES[name]), read_config(Path(__file__).with_name("presets") / f"{name}.yaml"))
+    return _extended(Task(name, RECIPES[name]), read_config(Path(__file__).with_name("presets") / f"{name}.yaml"))
 
 
 def _derived(name: str, preset: str | os.PathLike[str] | Mapping[str, Any]) -> Task:

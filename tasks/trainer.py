@@ -13,6 +13,7 @@ from torch import nn
 from transformers import IntervalStrategy, Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
+from ..core.autoencoding.anomalies import row_ids
 from ..core.checkpoints.manifest import checkpoints_in
 from ..core.loading.frames import as_rows
 from ..core.upstream.engine import shards_parameters, unwrap
@@ -217,7 +218,8 @@ class TaskTrainer:
     ) -> dict[str, Any]:
         """A dict whose `predictions` has an entry for each row, in order.
 
-        Classifiers add `scores`, and autoencoders `errors`.
+        Classifiers add `scores`. Autoencoders add `errors`, anomaly `scores`, and for a table `is_anomaly` and each
+        column's `shares`. Rows that have an id or come from image files add `ids`.
 
         Args:
             predict_checkpoint: The weights to use, as for `train`. They stay loaded.
@@ -238,7 +240,8 @@ class TaskTrainer:
             raise SettingError(f"batch_size is {batch_size}, but must be 1 or more.")
         _warn_if_unneeded(src_strategy, transform_process_num)
         trainer = self._for_inference(predict_checkpoint, auto_trans_ckpt)
-        rows = self._recipe.for_model(self._recipe.rows(input_data, trainer), unwrap(trainer.model))
+        given = self._recipe.rows(input_data, trainer)
+        rows, ids = self._recipe.for_model(given, unwrap(trainer.model)), row_ids(given, None)
         with ExitStack() as stack:
             stack.enter_context(
                 temporarily(
@@ -248,7 +251,8 @@ class TaskTrainer:
             # `Trainer` sends the same event for a step of prediction as for a step of evaluation.
             if (evaluation_only := trainer.pop_callback(EvaluationOnly)) is not None:
                 stack.callback(trainer.add_callback, evaluation_only)
-            return self._recipe.predict(trainer, rows, **(self._recipe.settings.predict_kwargs | kwargs))
+            result = self._recipe.predict(trainer, rows, **(self._recipe.settings.predict_kwargs | kwargs))
+        return result if ids is None else {"ids": ids, **result}
 
     def _start(self, checkpoint: Checkpoint, resume_from: Checkpoint, resume_training: Checkpoint) -> Start:
         check_types(resume_from_checkpoint=resume_from, resume_training=resume_training)
@@ -356,7 +360,7 @@ class TaskTrainer:
                 and self._has_trained_weights
                 and not (trainer.is_deepspeed_enabled or shards_parameters(trainer.accelerator, trainer.model))
             ):
-                recipe.load_weights(unwrap(trainer.model), source)
+                recipe.reload(trainer, source)
             else:
                 self._trainer = build_trainer(recipe, source, for_training)
                 self._has_trained_weights, self._only_inferring_from = False, None if for_training else named

@@ -2,35 +2,50 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 from transformers.trainer_utils import PredictionOutput
 
 from ..collators.autoencoder import AutoencoderCollator
+from ..collators.images import as_processor
+from ..core.autoencoding.anomalies import MOST_HELD_OUT, false_alarm_rate, fit_threshold, hold_out, report, row_ids
 from ..core.autoencoding.dead_latents import IdleStepCounter
-from ..core.autoencoding.evaluation import ReconstructionEvaluation
+from ..core.autoencoding.description import load_processor
+from ..core.autoencoding.evaluation import ReconstructionEvaluation, with_time_last
 from ..core.autoencoding.inference import Inference
 from ..core.autoencoding.inputs import fitted_collator
+from ..core.autoencoding.learning import kl_weight_for, warn_if_nothing_learnt
 from ..core.autoencoding.noise import Noise, awaiting_noise, noise_function, with_noise
 from ..core.autoencoding.pictures import Picture, pixel_scale
 from ..core.autoencoding.reconstructor import Reconstructor
 from ..core.autoencoding.rows import in_batches
+from ..core.autoencoding.run import Run
+from ..core.autoencoding.tables import is_table
+from ..core.checkpoints.weights import load_weights
 from ..core.forward import own_module
+from ..core.loading.frames import as_rows
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.randomness import seeded
 from ..core.settings import ArgsWithDefaults, setting
 from ..core.signatures import extends, overrides
+from ..core.upstream.engine import unwrap
+from ..core.upstream.models import loaded_from
 from ..core.upstream.trainer import Collator
 from ..losses.base import Batch
 from ..losses.term import Term, Terms
 from ..models.autoencoders import VariationalAutoencoder
 from .arguments import LossArguments
 from .loss import LossTrainer
+
+logger = logging.getLogger(__name__)
 
 # A `training_args.bin` of format version 1 names this module as the home of `AutoencoderArguments`.
 sys.modules[f"{__name__}.arguments"] = sys.modules[__name__]
@@ -43,7 +58,7 @@ class AutoencoderArguments(LossArguments):
     input_column: str | None = setting(None, "The column that holds the input, where several could.")
     target_column: str | None = setting(None, "The column to reconstruct, if that isn't the input.")
     input_argument: str | None = setting(None, "The argument of `forward` that takes the input, where several could.")
-    input_type: str | None = setting(None, "'image', 'features' or 'sequence'. By default it is told from the data.")
+    input_type: str | None = setting(None, "'image', 'features', 'sequence' or 'signal'. By default the data tells.")
     image_size: list[int] | None = setting(None, "Resize every image to this side, or height and width.")
     num_channels: int | None = setting(None, "Convert images to grey (1) or colour (3). By default, the model's.")
     pixel_range: list[float] | None = setting(None, "The values of black and white. By default 0 and 1.")
@@ -54,6 +69,11 @@ class AutoencoderArguments(LossArguments):
     output_activation: str | None = setting(None, "'sigmoid' or 'tanh': what takes the output to the data's scale.")
     nll_samples: int = setting(0, "Draws for each example in the importance-sampled `eval_nll`. 0 leaves it out.")
     num_pictured: int = setting(12, "Examples in the picture that each evaluation of images saves. 0 saves none.")
+    feature_columns: list[str] | None = setting(None, "A table's columns to reconstruct. By default all that can be.")
+    ignore_columns: list[str] | None = setting(None, "A table's columns to leave out.")
+    id_column: str | None = setting(None, "The column that names each row. By default one called `id` or `*_id`.")
+    normal_label: str | None = setting(None, "The label of normal rows. By default 0, where the labels are 0 and 1.")
+    false_alarm_rate: float | None = setting(None, "The share of normal rows to flag: 0.01 for a table, otherwise 0.")
 
 
 class AutoencoderTrainer(LossTrainer):
@@ -73,13 +93,11 @@ class AutoencoderTrainer(LossTrainer):
         super().__init__(*args, **kwargs)
         settings = self._settings
         self._noise = noise_function(noise or settings.noise, settings.noise_level, settings.noise_patch_size)
-        self._known_parts: tuple[Any, Reconstructor] | None = None
-        if isinstance(self.data_collator, AutoencoderCollator):
-            self.data_collator = fitted_collator(
-                self.data_collator, self._parts.module, settings, self.processing_class
-            )
-        self._pixels = pixel_scale(self.data_collator, self._parts.settings, self.processing_class)
         self._idle_steps, self._picture = IdleStepCounter(), Picture(0, "eval")
+        self._known_parts: tuple[Any, Reconstructor] | None = None
+        self._collators: tuple[Any, Any] = None, None
+        self.processing_class = as_processor(self.processing_class)
+        self._open(loaded_from(own_module(self.model)))
 
     def run_model(self, model: nn.Module, batch: Batch) -> Any:
         """Call the model on the input, and on any other column that its `forward` accepts."""
@@ -93,17 +111,34 @@ class AutoencoderTrainer(LossTrainer):
         They come from the model's `encode`, else from its output `mean`, `quantized` or `latent`, else from its
         `encoder`. Where they differ in length, they are a list.
         """
-        return self._inference.encode(data)
+        return self._inference(data).encode(data)
 
-    def reconstruct(self, data: Any) -> Tensor | list[Tensor]:
-        """The reconstruction of each row, on the data's scale. No noise is added. Uneven sequences give a list."""
-        return self._inference.reconstruct(data)
+    def reconstruct(self, data: Any) -> Tensor | list[Tensor] | pd.DataFrame:
+        """The reconstruction of each row, on the data's scale. No noise is added.
+
+        Uneven sequences give a list. A table gives a DataFrame, in its own units and categories.
+        """
+        data = as_rows(data)
+        return self._in_data_units(self._inference(data).reconstruct(data), is_table(data, self._parts.settings))
 
     def reconstruction_error(self, data: Any) -> Tensor:
-        """Each row's mean squared error: an anomaly score. No noise is added."""
-        return self._inference.reconstruction_error(data)
+        """Each row's mean squared error. No noise is added. A table's is that of its scaled values."""
+        return self._inference(data).reconstruction_error(data)
 
-    def sample(self, num_samples: int, *, data: Any = None, seed: int | None = None) -> Tensor:
+    def detect_anomalies(self, data: Any) -> pd.DataFrame:
+        """A line for each row of `data`, indexed by the rows' ids or file names where they have any.
+
+        Its `score` is the row's mean squared error, for a variational model at the mean of the posterior.
+        `is_anomaly` is there if training fitted a threshold. For a table, `<column>_share` is each column's share of
+        the score.
+        """
+        data = as_rows(data)
+        scores, ids = self._inference(data).scores(data), row_ids(data, self._parts.settings.id_column)
+        return report(scores, self._run.description.threshold, self._run.table, ids)
+
+    def sample(
+        self, num_samples: int, *, data: Any = None, seed: int | None = None, conditions: Batch | None = None
+    ) -> Tensor | pd.DataFrame:
         """Decode random latents.
 
         A variational model's, or one's trained with `MMD`, come from the standard normal prior. Any other model has
@@ -113,33 +148,132 @@ class AutoencoderTrainer(LossTrainer):
             num_samples: How many to draw.
             data: The rows that show what latents look like. By default the training set, or the evaluation set.
             seed: Draw from this seed, and leave the global generator alone.
+            conditions: The decoder's further arguments by name, each one value or a value for each sample.
         """
         if data is None and not isinstance(self._parts.module, VariationalAutoencoder):
-            data = self.eval_dataset if self.train_dataset is None else self.train_dataset
-            data = next(iter(data.values())) if isinstance(data, dict) else data
-        return self._inference.sample(num_samples, data, seed)
+            data = self._first_eval_dataset if self.train_dataset is None else self.train_dataset
+        return self._in_data_units(self._inference(data).sample(num_samples, data, seed, conditions or {}))
 
-    def interpolate(self, start: Any, end: Any, steps: int = 8) -> Tensor:
-        """Decode `steps` evenly spaced points on the line between two rows' latents, both ends included."""
-        return self._inference.interpolate(start, self.encode([start, end]), steps)
+    def interpolate(
+        self, start: Any, end: Any, steps: int = 8, *, conditions: Batch | None = None
+    ) -> Tensor | pd.DataFrame:
+        """Decode `steps` evenly spaced points on the line between two rows' latents, both ends included.
 
-    @property
-    def _inference(self) -> Inference:
+        `conditions` are as for `sample`. By default they go from the one row's to the other's.
+        """
+        rows = [dict(row) if isinstance(row, pd.Series) else row for row in (start, end)]
+        return self._in_data_units(self._inference(rows).interpolate(rows, self.encode(rows), steps, conditions or {}))
+
+    def _in_data_units(self, values: Any, has_names: bool | None = None) -> Any:
+        if (table := self._run.table) is None or (has_names is None and not table.is_scaled):
+            return values
+        frame = table.decode(values.double().numpy())
+        return values.new_tensor(frame.to_numpy()) if has_names is False and table.is_numeric else frame
+
+    def _inference(self, data: Any = None) -> Inference:
+        self._meet(as_rows(data))
         model = self.model_wrapped if self._is_sharded else self.model
         return Inference(model, self._parts, self.run_model, self.data_collator, self._to_device, self.accelerator)
 
     @property
     def _parts(self) -> Reconstructor:
         # Building this is slow enough to show in a small model's step, so it is kept until its inputs change.
-        key = own_module(self.model), self.loss, self._settings.output_activation
+        module, run = own_module(self.model), self._run
+        key = module, self.loss, self._settings.output_activation, run, run.description.kl_weight
         if self._known_parts is None or self._known_parts[0] != key:
-            self._known_parts = key, Reconstructor(key[0], self.loss, self._settings)
+            self._known_parts = key, Reconstructor(module, self.loss, run.settings(self._settings), run.description)
         return self._known_parts[1]
+
+    # ---- What a run knows about its data ----
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """As in `Trainer`, with all that is needed to use the model again: columns, scaling, sizes and threshold."""
+        self._meet(None)
+        if self.is_in_train:
+            self._fit_threshold()
+        super().save_model(output_dir, *args, **kwargs)
+        if self.args.should_save:
+            folder = Path(output_dir or str(self.args.output_dir))
+            self._run.save(folder, self._parts, self.data_collator, self.processing_class)
+
+    def load_model(self, folder: str | os.PathLike[str]) -> None:
+        """Load the weights in a checkpoint or a `save_model` folder, and treat data as that run did.
+
+        A model that came from `from_pretrained(folder)` doesn't need this.
+        """
+        load_weights(unwrap(self.model), folder)
+        self._open(Path(folder))
+
+    def _open(self, folder: Path | None) -> None:
+        self._run = Run(folder)
+        if folder is not None and self.processing_class is None:
+            self.processing_class = load_processor(self._run.description.processor, folder)
+        self._fit_collator()
+
+    def _before_run(self, resumed_from: Path | None) -> None:
+        if resumed_from is not None:
+            self._open(resumed_from)
+        module = self._parts.module
+        if self._run.is_new and isinstance(module, VariationalAutoencoder) and not self._has_own_terms():
+            weight = kl_weight_for(self._inference(), self.train_dataset, module.config.samples_per_latent)
+            self._run.description.kl_weight = weight
+
+    def _meet(self, rows: Any) -> None:
+        # A collator of the user's own gets the rows as they are.
+        if isinstance(self.data_collator, AutoencoderCollator) and self._run.meet(
+            self.train_dataset, rows, self._parts
+        ):
+            self._fit_collator()
+
+    def _fit_collator(self) -> None:
+        self._known_parts = None
+        parts, (given, fitted) = self._parts, self._collators
+        if isinstance(self.data_collator, AutoencoderCollator):
+            given = given if self.data_collator is fitted else self.data_collator
+            fitted = fitted_collator(given, parts.module, parts.settings, self.processing_class, self._run.table)
+            self.data_collator, self._collators = fitted, (given, fitted)
+        self._pixels = pixel_scale(self.data_collator, parts.settings, self.processing_class)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As in `Trainer`. Then it fits the anomaly threshold, and warns if the model has learnt nothing."""
+        output = super().train(*args, **kwargs)
+        self._fit_threshold()
+        if self._settings.run_checks:
+            warn_if_nothing_learnt(self._inference(), self.train_dataset)
+        return output
+
+    def _fit_threshold(self) -> None:
+        settings, description = self._parts.settings, self._run.description
+        description.threshold = None
+        if not (rate := false_alarm_rate(settings, self._run.table)):
+            return
+        if (rows := self._first_eval_dataset) is None and (
+            rows := hold_out(self.train_dataset, settings.seed)[1]
+        ) is None:
+            return
+        description.threshold = fit_threshold(
+            self._inference(rows).scores(rows, MOST_HELD_OUT), rate, settings.normal_label
+        )
+
+    @property
+    def _first_eval_dataset(self) -> Any:
+        return next(iter(self.eval_dataset.values())) if isinstance(self.eval_dataset, dict) else self.eval_dataset
 
     # ---- Data ----
 
     def _default_collator(self) -> Collator:
         return AutoencoderCollator()
+
+    def _rows_to_use(self, dataset: Any, training: bool) -> Any:
+        self._meet(dataset)
+        if not training or not false_alarm_rate(self._parts.settings, self._run.table) or self.eval_dataset is not None:
+            return dataset
+        kept, held = hold_out(dataset, self.args.seed)
+        if held is None:
+            logger.warning("No row will be flagged: the threshold needs an `eval_dataset`, or more training rows.")
+        else:
+            logger.warning(f"With no `eval_dataset`, {len(held)} rows are kept out of training to fit the threshold.")
+        return kept
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
         cache_bytes = int(self._settings.decoded_cache_mb * 2**20) if training else 0
@@ -170,10 +304,11 @@ class AutoencoderTrainer(LossTrainer):
 
     def _outputs_and_terms(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
         batch.update(self._parts.for_loss(batch))
-        outputs, terms = super()._outputs_and_terms(model, batch)
-        if self._step is not None and self._evaluation is None and torch.is_grad_enabled():
-            self._idle_steps.observe(self._parts.module, outputs, batch, self._step.counts_now(self.accelerator))
-        return outputs, terms
+        trains = self._evaluation is None and torch.is_grad_enabled()
+        if self._step is None or not trains or not self._parts.sparse_parts:
+            return super()._outputs_and_terms(model, batch)
+        with self._idle_steps.watching(self._parts.sparse_parts, batch, self._step.counts_now(self.accelerator)):
+            return super()._outputs_and_terms(model, batch)
 
     def _end_step(self, skipped: bool) -> None:
         super()._end_step(skipped)
@@ -197,7 +332,8 @@ class AutoencoderTrainer(LossTrainer):
     ) -> PredictionOutput:
         """As in `Trainer`, but seeded. The predictions are the reconstructions, and the labels are the targets."""
         with seeded(self.args.seed, self.args.device):
-            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+            output = super().predict(test_dataset, ignore_keys, metric_key_prefix)
+        return with_time_last(output) if self._last_evaluation.has_signals else output
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """As in `Trainer`, with the reconstructions as predictions and the targets as labels."""
@@ -212,4 +348,7 @@ class AutoencoderTrainer(LossTrainer):
     def _new_evaluation(self, request: Request) -> Evaluation:
         draws = not request.is_prediction and self.is_world_process_zero()
         self._picture = Picture(self._settings.num_pictured if draws else 0, request.prefix)
-        return ReconstructionEvaluation(request, self._parts, self._pixels, self._picture)
+        detects = self._run.table is not None or self._parts.settings.normal_label is not None
+        score = self._inference().score_batch if detects else None
+        self._last_evaluation = ReconstructionEvaluation(request, self._parts, self._pixels, self._picture, score)
+        return self._last_evaluation

@@ -1,6 +1,7 @@
 """Counts the optimizer steps since each latent of a `SparseAutoencoder` last fired."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -9,25 +10,35 @@ from torch import Tensor, nn
 from ...losses.base import Batch
 from ...models.autoencoders import SparseAutoencoder
 from .measuring import unpadded
+from .outputs import recording
 
 
 class IdleStepCounter:
     """The counts change only between steps, and from the rows of all processes, so no split of a step can show."""
 
     def __init__(self) -> None:
-        self._pending: tuple[SparseAutoencoder, Tensor] | None = None
+        self._fired: dict[SparseAutoencoder, Tensor] = {}
 
-    def observe(self, model: nn.Module, outputs: Any, batch: Batch, counts: bool) -> None:
-        """Note which latents fired in a micro-batch. One that doesn't count still takes part in the reduction."""
-        if isinstance(model, SparseAutoencoder):
-            fired = (unpadded(outputs["latent"].detach(), batch, ndim=3) > 0).flatten(0, -2).any(0) & counts
-            self._pending = (model, fired if self._pending is None else fired | self._pending[1])
+    @contextmanager
+    def watching(self, models: list[SparseAutoencoder], batch: Batch, counts: bool) -> Iterator[None]:
+        """Note which latents fire in a micro-batch. One that doesn't count still takes part in the reduction."""
+        with ExitStack() as stack:
+            recorded = [stack.enter_context(recording(model.top_k)) for model in models]
+            yield
+        for model, calls in zip(models, recorded, strict=True):
+            fired = self._fired.get(model, torch.zeros_like(model.idle_steps, dtype=torch.bool))
+            for _, latent in calls if counts else ():
+                fired = fired | (unpadded(latent.detach(), batch, ndim=3) > 0).flatten(0, -2).any(0)
+            self._fired[model] = fired
 
     def end_step(self, skipped: bool) -> None:
-        pending, self._pending = self._pending, None
-        if pending is None or skipped:
-            return
-        model, fired = pending[0], pending[1].int()
-        if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(fired)
-        model.idle_steps.copy_(torch.where(fired > 0, 0, model.idle_steps + 1))
+        pending, self._fired = self._fired, {}
+        for model, fired in () if skipped else pending.items():
+            fired = fired.int()
+            if dist.is_available() and dist.is_initialized():
+                dist.all_reduce(fired)
+            model.idle_steps.copy_(torch.where(fired > 0, 0, model.idle_steps + 1))
+
+
+def sparse_autoencoders_in(module: nn.Module) -> list[SparseAutoencoder]:
+    return [each for each in module.modules() if isinstance(each, SparseAutoencoder)]

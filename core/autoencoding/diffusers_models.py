@@ -1,10 +1,14 @@
 """diffusers' autoencoders, whose forward keeps the posterior and the codes to itself. diffusers isn't imported."""
 
+import os
+import shutil
 from collections.abc import Callable, MutableMapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ...losses.base import Batch
 from .outputs import recording
@@ -14,6 +18,20 @@ def diffusers_kind(model: nn.Module) -> str | None:
     """`"AutoencoderKL"`, `"VQModel"` or None."""
     names = [cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("diffusers.")]
     return next((name for name in names if name in ("AutoencoderKL", "VQModel")), None)
+
+
+def save_for_diffusers(model: Any, folder: Path) -> None:
+    """Add what a diffusers model's own `from_pretrained` looks for to the weights that `Trainer` has written."""
+    if not any(cls.__module__.startswith("diffusers.") for cls in type(model).__mro__):
+        return
+    weights, own_name = folder / SAFE_WEIGHTS_NAME, folder / "diffusion_pytorch_model.safetensors"
+    if hasattr(model, "save_config") and weights.is_file():
+        model.save_config(folder)
+        own_name.unlink(missing_ok=True)
+        try:
+            os.link(weights, own_name)
+        except OSError:  # Not every file system has hard links.
+            shutil.copyfile(weights, own_name)
 
 
 def run_with_posterior(model: Any, run: Callable[[Batch], Any], batch: Batch) -> Any:

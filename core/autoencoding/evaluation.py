@@ -1,30 +1,65 @@
 """The evaluation of an autoencoder: its errors, its latents and a picture."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from accelerate.utils import gather_object
 from torch import Tensor, nn
+from transformers.trainer_utils import PredictionOutput
 
-from ...losses.autoencoding import TARGET, mask_for, reconstruction_and_target
+from ...losses.autoencoding import TARGET, TARGET_MASK, mask_for, reconstruction_and_target
 from ...losses.base import Batch, components
 from ...losses.sparsity import DeadLatents, L1Sparsity
 from ...losses.term import IGNORE_INDEX
-from ...metrics.autoencoding import error_sums, image_sums, summarise
+from ...metrics.autoencoding import image_sums, summarise
 from ...metrics.tally import Sums
 from ..objective.evaluation import Evaluation, Request
 from ..upstream.engine import inside_forward
-from .measuring import bound_sums, latent_sums, unpadded
+from .anomalies import Scores, labels_of, ranking_figures
+from .inputs import is_signal
+from .measuring import bound_sums, latent_sums, reconstruction_sums, unpadded
+from .noise import without_noise
 from .outputs import has_reconstruction
 from .pictures import Picture, PixelScale
 from .reconstructor import Reconstructor
 
 
 class ReconstructionEvaluation(Evaluation):
-    """An evaluation whose predictions are reconstructions. `pixels` is None where the inputs can't be images."""
+    """An evaluation whose predictions are reconstructions.
 
-    def __init__(self, request: Request, parts: Reconstructor, pixels: PixelScale | None, picture: Picture) -> None:
+    Args:
+        pixels: None where the inputs can't be images.
+        score: Gives a batch's anomaly scores. None where labels aren't known to mark anomalies.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        parts: Reconstructor,
+        pixels: PixelScale | None,
+        picture: Picture,
+        score: Callable[[Batch], Scores] | None,
+    ) -> None:
         super().__init__(request)
-        self._parts, self._pixels, self._picture = parts, pixels, picture
+        self._parts, self._picture, self._score, self._scores = parts, picture, score, Scores()
+        # Normalised patches have no black or white.
+        self._pixels = None if parts.inputs.patches and parts.inputs.patches.normalizes else pixels
+        self.has_signals = False
+
+    def begin_batch(self, batch: Batch, counts: bool) -> Batch:
+        self.has_signals = is_signal(batch)
+        if self._score is not None and labels_of(batch, self._parts.settings.label_names) is not None:
+            # This takes a pass of its own, because a score includes neither the noise nor a posterior's draw.
+            scores = self._score(without_noise(batch))
+            self._scores.add(Scores(scores.values, scores.labels) if counts else Scores())
+        return super().begin_batch(batch, counts)
+
+    def figures(self, upstream: Mapping[str, float]) -> dict[str, float]:
+        scores = Scores()
+        for theirs in gather_object([self._scores]) if self._score else ():
+            scores.add(theirs)
+        ranking = ranking_figures(scores, self._parts.settings.normal_label) if scores.values else {}
+        return self._prefixed(ranking) | super().figures(upstream)
 
     def add_outputs(self, model: nn.Module, loss: Tensor | None, outputs: Any, batch: Batch) -> None:
         super().add_outputs(model, loss, outputs, batch)
@@ -42,8 +77,13 @@ class ReconstructionEvaluation(Evaluation):
         if (mask := mask_for(target, batch)) is None:
             return reconstruction, target
         # Upstream joins batches of different lengths with this value, so all padding looks the same.
-        padding = (mask == 0).reshape(*mask.shape, *[1] * (target.ndim - 2))
-        return reconstruction.masked_fill(padding, IGNORE_INDEX), target.masked_fill(padding, IGNORE_INDEX)
+        padding = (mask == 0).reshape(*mask.shape, *[1] * (target.ndim - mask.ndim))
+        target = target.masked_fill(padding, IGNORE_INDEX)
+        if TARGET_MASK in batch and not is_signal(batch):
+            return reconstruction, target  # What is missing from a target has a reconstruction all the same.
+        reconstruction = reconstruction.masked_fill(padding, IGNORE_INDEX)
+        # Only the second axis may differ between the batches that upstream joins.
+        return (reconstruction.mT, target.mT) if is_signal(batch) else (reconstruction, target)
 
     def metric_inputs(self, outputs: Any, batch: Batch) -> tuple[Any, Any] | None:
         reconstruction, target = reconstruction_and_target(outputs, self._parts.for_loss(batch))
@@ -54,7 +94,7 @@ class ReconstructionEvaluation(Evaluation):
         reconstruction, target = reconstruction_and_target(outputs, batch)
         is_sparse = any(isinstance(part, L1Sparsity | DeadLatents) for part in components(parts.loss))
         sums = {
-            **error_sums(unpadded(reconstruction, batch), unpadded(target, batch)),
+            **reconstruction_sums(reconstruction, target, batch),
             **bound_sums(outputs, batch, parts.scale, parts.settings.nll_samples),
             **latent_sums(parts.module, outputs, batch, is_sparse),
         }
@@ -69,3 +109,14 @@ class ReconstructionEvaluation(Evaluation):
                 lines |= {"input": pixels(inputs), "target": lines["input"]}
             self._picture.add(lines)
         return sums
+
+
+def with_time_last(output: PredictionOutput) -> PredictionOutput:
+    """Predicted signals as `(rows, channels, time)` again."""
+
+    def turned(values: Any) -> Any:
+        if isinstance(values, list):
+            return [turned(each) for each in values]
+        return values.swapaxes(1, 2) if getattr(values, "ndim", None) == 3 else values
+
+    return output._replace(predictions=turned(output.predictions), label_ids=turned(output.label_ids))

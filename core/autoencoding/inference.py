@@ -12,21 +12,26 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ...collators.columns import as_tensor
 from ...errors import DataError, SettingError
-from ...losses.autoencoding import MASK, mask_for, row_sums, with_target
+from ...losses.autoencoding import MASK, TARGET, TARGET_MASK, mask_for, mask_name, row_sums, with_target
 from ...losses.base import Batch, components
 from ...losses.latent import MMD
 from ...losses.precision import widened
+from ...metrics.tally import Tally
 from ...models.autoencoders import VariationalAutoencoder
 from ..loading.frames import as_rows
 from ..modes import evaluating
 from ..randomness import seeded
 from ..upstream.engine import inside_forward
-from .inputs import collate_with_optional_target, in_model_precision
+from .anomalies import Scores, labels_of
+from .inputs import collate_with_optional_target, in_model_precision, is_signal
 from .latents import draw_like, encode
-from .outputs import decode, has_posterior
+from .measuring import reconstruction_sums
+from .outputs import conditions_of, decode, has_posterior
 from .reconstructor import Reconstructor
 from .rows import in_batches
+from .torch_modes import WithoutGaussianNoise
 
 Result = TypeVar("Result")
 
@@ -58,19 +63,42 @@ class Inference:
 
     def reconstruction_error(self, data: Any) -> Tensor:
         def errors(model: nn.Module, batch: Batch) -> Tensor:
-            reconstruction, target = with_target(self._reconstruct(model, batch), batch)
-            mask = mask_for(target, batch)
-            return row_sums((reconstruction - target).square(), mask) / row_sums(torch.ones_like(target), mask)
+            return _squared_errors(self._reconstruct(model, batch), batch)[0]
 
         return torch.stack(list(self._for_each_row(data, errors, ndim=2)))
 
-    def sample(self, count: int, data: Any, seed: int | None) -> Tensor:
+    def scores(self, data: Any, limit: int | None = None) -> Scores:
+        """The anomaly scores of the first `limit` rows, or of all."""
+        scores = Scores()
+        with self._inferring():
+            for batch in self._batches(data):
+                scores.add(self._score(batch))
+                if limit is not None and len(scores.values) >= limit:
+                    break
+        return Scores(scores.values[:limit], scores.labels[:limit], scores.errors)
+
+    def score_batch(self, batch: Batch) -> Scores:
+        with self._inferring():
+            return self._score(self.parts.for_loss(self.to_device(batch)))
+
+    def means(self, data: Any, runs: bool) -> dict[str, Tensor]:
+        """The means of `error_sums` over `data`. Unless the model `runs`, only those of the target mean anything."""
+        tally = Tally()
+        with self._inferring():
+            for batch in self._batches(data):
+                reconstruction = self._run(self._reconstruct, batch) if runs else batch[TARGET]
+                tally.add(reconstruction_sums(*with_target(reconstruction, batch), batch))
+        return tally.means()
+
+    def sample(self, count: int, data: Any, seed: int | None, conditions: Batch) -> Tensor:
         """Decode latents from the prior, or from a Gaussian fitted to those of `data` where there is none."""
         if count < 1:
             raise SettingError(f"num_samples must be at least 1, not {count}.")
         parts, outputs = self.parts, None
         if data is None and isinstance(parts.module, VariationalAutoencoder):
-            latents, has_prior = torch.empty(0, parts.module.config.latent_size), True
+            config = parts.module.config
+            steps = [-(-config.input_shape[-1] // config.samples_per_latent)] if config.body == "conv1d" else []
+            latents, has_prior = torch.empty(0, *steps, config.latent_size), True
         elif data is None:
             raise DataError("Sampling from this model needs rows to learn what its latents look like. Pass data=.")
         else:
@@ -87,18 +115,42 @@ class Inference:
             latents = widened(torch.cat([each for each in encoded if each.shape[1:] == encoded[0].shape[1:]]))
         with nullcontext() if seed is None else seeded(seed, self.accelerator.device):
             drawn = torch.randn(count, *latents.shape[1:]) if has_prior else draw_like(latents, count)
-        return self._decode(drawn, like=outputs)
+        return self._decode(drawn, outputs, self._for_each(conditions, count))
 
-    def interpolate(self, start: Any, latents: Tensor | list[Tensor], steps: int) -> Tensor:
-        """Decode `steps` points between two `latents`, the first of which are those of the row `start`."""
+    def interpolate(self, rows: list[Any], latents: Tensor | list[Tensor], steps: int, conditions: Batch) -> Tensor:
+        """Decode `steps` points between the `latents` of two `rows`, whose conditions hold unless others are given."""
         if steps < 2:
             raise SettingError(f"steps must be at least 2, for the two ends, not {steps}.")
         if isinstance(latents, list):
             raise DataError(f"The two rows' latents differ in shape: {[tuple(each.shape) for each in latents]}.")
         with self._inferring():
-            outputs = self._run(self.run_model, next(self._batches([start])))
+            start, end = (next(self._batches([row])) for row in rows)
+            outputs = self._run(self.run_model, start)
+        names = [name for name in conditions_of(self.parts.module) if name in start and name in end]
+        own = {name: _between(start[name], end[name], steps) for name in names if name not in conditions}
         shares = torch.linspace(0, 1, steps, dtype=latents.dtype).reshape(-1, *[1] * (latents.ndim - 1))
-        return self._decode(torch.lerp(latents[:1], latents[1:], shares), like=outputs)
+        return self._decode(
+            torch.lerp(latents[:1], latents[1:], shares), outputs, own | self._for_each(conditions, steps)
+        )
+
+    def _for_each(self, conditions: Batch, count: int) -> dict[str, Tensor]:
+        """Each condition with a value for each of `count` latents."""
+        if unknown := [name for name in conditions if name not in conditions_of(self.parts.module)]:
+            taken = list(conditions_of(self.parts.module))
+            raise SettingError(f"`conditions` names {unknown}, but the decoder takes {taken} beside the latents.")
+        tensors = {}
+        for name, value in conditions.items():
+            tensor = as_tensor(value)
+            if tensor is None or (tensor.ndim and len(tensor) not in (1, count)):
+                raise SettingError(f"The condition {name!r} must be a number, or an array with 1 or {count} rows.")
+            tensors[name] = tensor.expand(count, *tensor.shape[1:])
+        return tensors
+
+    def _score(self, batch: Batch) -> Scores:
+        with WithoutGaussianNoise():
+            values, errors = _squared_errors(self._run(self._reconstruct, batch), batch)
+        labels = labels_of(batch, self.parts.settings.label_names) or [None] * len(values)
+        return Scores(values.tolist(), labels, [errors.cpu().double().numpy()] if errors.ndim == 2 else [])
 
     def _encode(self, model: nn.Module, batch: Batch) -> Tensor:
         inputs = in_model_precision(batch[self.parts.inputs.key(batch)], model)
@@ -107,13 +159,16 @@ class Inference:
     def _reconstruct(self, model: nn.Module, batch: Batch) -> Tensor:
         return self.parts.reconstruction(self.run_model(model, batch), batch)
 
-    def _decode(self, latents: Tensor, like: Any) -> Tensor:
-        def work(chunk: Tensor, _: nn.Module, batch: Batch) -> Tensor:
-            return self.parts.reconstruction(decode(self.parts.module, chunk.to(self.accelerator.device), like), batch)
+    def _decode(self, latents: Tensor, like: Any, conditions: Mapping[str, Tensor]) -> Tensor:
+        def work(rows: slice, _: nn.Module, batch: Batch) -> Tensor:
+            device = self.accelerator.device
+            columns = {name: in_model_precision(each[rows].to(device), self.model) for name, each in conditions.items()}
+            return self.parts.reconstruction(decode(self.parts.module, columns, latents[rows].to(device), like), batch)
 
+        size = self.parts.settings.eval_batch_size
         with self._inferring():
-            chunks = latents.split(self.parts.settings.eval_batch_size)
-            return torch.cat([widened(self._run(partial(work, chunk), {})).cpu() for chunk in chunks])
+            chunks = (slice(first, first + size) for first in range(0, len(latents), size))
+            return torch.cat([widened(self._run(partial(work, rows), {})).cpu() for rows in chunks])
 
     def _for_each_row(self, data: Any, work: Callable[[nn.Module, Batch], Tensor], ndim: int) -> Tensor | list[Tensor]:
         rows: list[Tensor] = []
@@ -121,10 +176,13 @@ class Inference:
             for batch in self._batches(data):
                 values = self._run(work, batch)
                 values = widened(values) if values.is_floating_point() else values
-                if mask_for(values, batch, ndim) is None:
+                name = mask_name(values, batch, ndim)
+                if name == TARGET_MASK and is_signal(batch):
+                    rows += (row[:, real] for row, real in zip(values.cpu(), batch[MASK].bool().cpu(), strict=True))
+                elif name is None or name == TARGET_MASK:
                     rows += values.cpu()
                 else:
-                    rows += values[batch[MASK].bool()].cpu().split(batch[MASK].bool().sum(1).tolist())
+                    rows += values[batch[name].bool()].cpu().split(batch[name].bool().sum(1).tolist())
         return torch.stack(rows) if all(row.shape == rows[0].shape for row in rows) else rows
 
     def _batches(self, data: Any) -> Iterator[Batch]:
@@ -150,3 +208,19 @@ class Inference:
             self.model.eval()  # A model may override `train` to do more than set its flags.
             with torch.no_grad(), self.accelerator.autocast():
                 yield
+
+
+def _squared_errors(reconstruction: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each row's mean squared error, and the squared error of each element, which is 0 where it doesn't count."""
+    reconstruction, target = with_target(reconstruction, batch)
+    errors, mask = (reconstruction - target).square(), mask_for(target, batch)
+    means = row_sums(errors, mask) / row_sums(torch.ones_like(target), mask)
+    return means, errors.masked_fill(mask == 0, 0) if mask is not None and mask.shape == errors.shape else errors
+
+
+def _between(start: Tensor, end: Tensor, steps: int) -> Tensor:
+    """A condition at each step from one row to another. Numbers blend, and a class changes half-way."""
+    shares = torch.linspace(0, 1, steps, device=start.device).reshape(-1, *[1] * (start.ndim - 1))
+    return (
+        torch.lerp(start, end, shares.to(start.dtype)) if start.is_floating_point() else start.where(shares < 0.5, end)
+    )

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from ...collators.autoencoder import AutoencoderCollator
 from ...collators.autoencoder_columns import MASKS, NEVER_INPUTS, UNNAMED, Columns, find_input, require_column
+from ...collators.autoencoder_table import Table
 from ...collators.columns import is_empty_column
 from ...errors import ModelError, SettingError
-from ...losses.autoencoding import MASK, TARGET
+from ...losses.autoencoding import LATENT_MASK, MASK, TARGET, TARGET_MASK
 from ...losses.base import Batch
-from ...models.autoencoders import AutoencoderConfig
+from ...models.autoencoders import Autoencoder, AutoencoderConfig
 from ..forward import forward_parameters
+from .patches import patches_of
 
 _SWITCHES = ("return_dict", "output_attentions", "output_hidden_states")
 
@@ -26,9 +28,12 @@ class ModelInputs:
     def __init__(self, model: nn.Module, settings: Any) -> None:
         self._model_name = type(model).__name__
         self._input_column, self._target_column = settings.input_column, settings.target_column
+        bodies: list[Any] = [each for each in model.modules() if _takes_signals(each)]
+        self._samples_per_latent = bodies[0].config.samples_per_latent if bodies else None
         parameters = forward_parameters(model)
         named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self.accepts = frozenset(named)
+        self.patches = patches_of(model, self.accepts)
         possible = {name: p for name, p in named.items() if name not in (*NEVER_INPUTS, *_SWITCHES)}
         required = [name for name, p in possible.items() if p.default is p.empty]
         optional = [name for name, p in possible.items() if p.default is None]
@@ -69,12 +74,15 @@ class ModelInputs:
             batch[self.argument] = batch.pop(find_input(batch, self._input_column, None, self._target_column))
         if self._target_column is not None and (self._target_column in batch or (needs_target and TARGET not in batch)):
             batch[TARGET] = batch[require_column(batch, self._target_column, "target_column")]
-        return batch
+        if self._samples_per_latent and TARGET_MASK in batch:
+            batch[LATENT_MASK] = batch[TARGET_MASK][:, 0, :: self._samples_per_latent]
+        return batch if self.patches is None else self.patches.complete(batch, batch[self.key(batch)])
 
     def only_arguments(self, batch: Batch, label_names: Collection[str]) -> dict[str, Any]:
         """The columns that `forward` takes, the target and the labels. A mask that hides nothing isn't needed."""
         kept = {*self.accepts, *label_names, self.key(batch), TARGET}
-        return {name: value for name, value in batch.items() if name in kept or (name == MASK and not value.all())}
+        masks = (MASK, TARGET_MASK, LATENT_MASK) if self.patches is None else ()
+        return {name: value for name, value in batch.items() if name in kept or (name in masks and not value.all())}
 
     def target(self, batch: Batch) -> Tensor:
         """What to reconstruct. `labels` shaped like the input are how `Trainer` is given a target."""
@@ -97,18 +105,19 @@ class ModelInputs:
 
 
 def fitted_collator(
-    collator: AutoencoderCollator, model: nn.Module, settings: Any, processing_class: Any
+    collator: AutoencoderCollator, model: nn.Module, settings: Any, processing_class: Any, table: Table | None
 ) -> AutoencoderCollator:
     """A copy of `collator` with what it leaves open filled from the settings, and then from the model."""
     inputs = ModelInputs(model, settings)
     config = getattr(model, "config", None)
     axes = len(config.input_shape) if isinstance(config, AutoencoderConfig) else 0
+    implied = "signal" if _takes_signals(model) else {2: "features", 3: "image"}.get(axes)
     is_double = any(parameter.dtype == torch.float64 for parameter in model.parameters())
     found = {
         "input_column": settings.input_column,
         "target_column": settings.target_column,
         "input_argument": inputs.argument,
-        "input_type": settings.input_type or {2: "features", 3: "image"}.get(axes),
+        "input_type": settings.input_type or implied,
         "image_size": settings.image_size,
         "num_channels": settings.num_channels or _channels(model),
         "processing_class": processing_class,
@@ -116,7 +125,13 @@ def fitted_collator(
     }
     fitted = replace(collator, **{name: value for name, value in found.items() if getattr(collator, name) is None})
     fitted._model_takes_mask = any(name in inputs.accepts for name in MASKS)
+    fitted._table = table
     return fitted
+
+
+def is_signal(batch: Batch) -> bool:
+    """Whether the batch is `(B, C, T)`, and so has a mask over time as well as one over elements."""
+    return TARGET_MASK in batch and MASK in batch and batch[TARGET_MASK].shape[::2] == batch[MASK].shape
 
 
 def in_model_precision(inputs: Tensor, model: nn.Module) -> Tensor:
@@ -136,6 +151,10 @@ def collate_with_optional_target(collator: Callable[[Any], Any], rows: Any) -> A
     fitted = copy.copy(collator)
     vars(fitted).update(absent)
     return fitted(columns)
+
+
+def _takes_signals(model: nn.Module) -> bool:
+    return isinstance(model, Autoencoder) and model.config.body == "conv1d"
 
 
 def _channels(model: nn.Module) -> int | None:

@@ -12,7 +12,7 @@ from ...errors import DataError, SettingError
 from ...losses.autoencoding import TARGET, mask_for
 from ...losses.base import Batch
 from ..batches import count_rows
-from .inputs import ModelInputs
+from .inputs import ModelInputs, is_signal
 
 Noise: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -28,9 +28,9 @@ def dropout(inputs: Tensor, share: float) -> Tensor:
     return inputs.masked_fill(torch.rand(inputs.shape, device=inputs.device) < share, 0)
 
 
-def patches(inputs: Tensor, share: float, size: int) -> Tensor:
-    """Zero squares of images, in all channels, or spans along the second axis of anything else."""
-    axes = (2, 3) if inputs.ndim == 4 else (1,)
+def patches(inputs: Tensor, share: float, size: int, time_axis: int = 1) -> Tensor:
+    """Zero squares of images, in all channels, or spans along `time_axis` of anything else."""
+    axes = (2, 3) if inputs.ndim == 4 else (time_axis,)
     grid = [math.ceil(side / size) if axis in axes else 1 for axis, side in enumerate(inputs.shape)]
     dropped = torch.rand(len(inputs), *grid[1:], device=inputs.device) < share
     for axis in axes:
@@ -61,12 +61,20 @@ def awaiting_noise(batch: Batch) -> Batch:
     return {**batch, _AWAITS_NOISE: torch.ones(count_rows(batch), dtype=torch.bool)}
 
 
+def without_noise(batch: Batch) -> Batch:
+    """The batch without the mark of `awaiting_noise`."""
+    return {name: value for name, value in batch.items() if name != _AWAITS_NOISE}
+
+
 def with_noise(noise: Noise, batch: Batch, inputs: ModelInputs) -> Batch:
     """A marked batch with its input corrupted and its target clean. Any other batch as it is."""
     if _AWAITS_NOISE not in batch:
         return batch
-    key, rest = inputs.key(batch), {name: value for name, value in batch.items() if name != _AWAITS_NOISE}
-    return rest | {TARGET: inputs.target(batch), key: _corrupt(noise, batch[key], mask_for(batch[key], batch))}
+    key = inputs.key(batch)
+    if is_signal(batch) and isinstance(noise, partial) and noise.func is patches:
+        noise = partial(noise, time_axis=2)
+    mask = mask_for(batch[key], batch) if inputs.patches is None else None
+    return {**without_noise(batch), TARGET: inputs.target(batch), key: _corrupt(noise, batch[key], mask)}
 
 
 def _corrupt(noise: Noise, inputs: Tensor, mask: Tensor | None) -> Tensor:
@@ -77,4 +85,4 @@ def _corrupt(noise: Noise, inputs: Tensor, mask: Tensor | None) -> Tensor:
         raise DataError(f"The noise function returned a {type(noisy).__name__}. Return the corrupted batch, a tensor.")
     if mask is None or noisy.shape != inputs.shape:
         return noisy
-    return torch.where(mask.bool().reshape(*mask.shape, *[1] * (inputs.ndim - 2)), noisy, inputs)
+    return torch.where(mask.bool().reshape(*mask.shape, *[1] * (inputs.ndim - mask.ndim)), noisy, inputs)

@@ -1,22 +1,24 @@
 """From what a model returns to a reconstruction on the data's scale, and to the loss that suits it."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
-from ...errors import ModelError, SettingError
-from ...losses.autoencoding import TARGET, declared_reconstruction, find, logits_of
+from ...errors import DataError, ModelError, SettingError
+from ...losses.autoencoding import find, logits_of
 from ...losses.base import Batch, Loss, components
 from ...losses.latent import KL, ImportanceWeighted
-from ...losses.precision import widened
 from ...losses.quantization import Codebook, Commitment
 from ...losses.reconstruction import BCE, MSE, ElementwiseLoss, Likelihood
 from ...losses.sparsity import DeadLatents
 from ...losses.term import Term
 from ...models.autoencoders.plain import OUTPUT_ACTIVATIONS, Autoencoder
+from ..forward import forward_parameters
 from .inputs import in_model_precision
+from .patches import patches_of
 
 
 class OutputScale:
@@ -26,9 +28,10 @@ class OutputScale:
         loss: The trainer's `loss=`.
         activation: The setting `output_activation`.
         model: The model, whose config may have an activation of its own.
+        saved: The activation that the logits had when the model was trained.
     """
 
-    def __init__(self, loss: object, activation: str | None, model: nn.Module) -> None:
+    def __init__(self, loss: object, activation: str | None, model: nn.Module, saved: str | None = None) -> None:
         if activation not in (None, *OUTPUT_ACTIVATIONS):
             raise SettingError(f"output_activation={activation!r} is unknown. Use one of {list(OUTPUT_ACTIVATIONS)}.")
         parts = list(components(loss))
@@ -38,28 +41,28 @@ class OutputScale:
         if on_logits and "tanh" in (activation, built_in):
             raise SettingError("BCE on logits implies a sigmoid, but output_activation is 'tanh'. Change one of them.")
         self._declared = activation
-        self.activation = activation or built_in or ("sigmoid" if on_logits else None)
+        self.activation = activation or built_in or ("sigmoid" if on_logits else saved)
         is_binary = on_logits or any(isinstance(part, BCE) for part in parts)
         is_distance = bool(stated) or any(isinstance(part, ElementwiseLoss) for part in parts)
         is_binary = is_binary or (self.activation == "sigmoid" and not is_distance)
         self.likelihood: Likelihood = "bernoulli" if is_binary else "gaussian"
+        last_layer = type([*model.modules()][-1])
+        squashing = self.activation or (
+            "sigmoid" if is_binary else {nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}.get(last_layer)
+        )
+        self.bounds = {"sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}.get(squashing or "")
 
-    def reconstruction(self, model: nn.Module, outputs: Any, batch: Batch) -> Tensor:
-        """The reconstruction on the data's scale, and for a masked autoencoder, as an image."""
-        value = declared_reconstruction(outputs)
+    def activation_for(self, outputs: Any) -> str | None:
+        """What takes the output to the data's scale. A model that names its `reconstruction` has applied its own."""
         if find(outputs, "reconstruction") is None:
-            activation = self.activation
-        else:
-            activation = self._declared if logits_of(outputs) is None else None
-        if value.ndim == 3 and TARGET in batch and batch[TARGET].ndim == 4 and hasattr(model, "unpatchify"):
-            value = _unpatchified(model, value, batch[TARGET])
-        return value if activation is None else OUTPUT_ACTIVATIONS[activation](widened(value))
+            return self.activation
+        return self._declared if logits_of(outputs) is None else None
 
-    def default_loss(self, outputs: Any) -> Loss:
+    def default_loss(self, outputs: Any, kl_weight: float) -> Loss:
         """For a model that returns no loss: MSE, and whatever else its outputs need in order to train."""
         if has_posterior(outputs):
             # A mean over pixels would be so small beside the KL term that the posterior collapses.
-            return (BCE() if self.likelihood == "bernoulli" else MSE(reduction="sum")) + KL()
+            return (BCE() if self.likelihood == "bernoulli" else MSE(reduction="sum")) + KL(kl_weight)
         if find(outputs, "commit_loss") is not None:
             return MSE() + _commit_loss
         if find(outputs, "quantized") is not None and find(outputs, "latent") is not None:
@@ -82,19 +85,59 @@ def logged_scalars(outputs: Any) -> dict[str, Term]:
     return {name.removesuffix("_loss"): Term(value, weight=0.0) for name, value in scalars.items() if name != "loss"}
 
 
-def decode(model: nn.Module, latents: Tensor, like: Any) -> Any:
-    """Outputs for `latents`. A bare tensor from the decoder is given the meaning that it has in `like`."""
+class WithPosterior(tuple[Any, ...]):
+    """The tuple `(reconstruction, mean, logvar)` from a forward, whose last two parts can also be read by name."""
+
+    @property
+    def mean(self) -> Any:
+        return self[1]
+
+    @property
+    def logvar(self) -> Any:
+        return self[2]
+
+
+def may_hold_posterior(outputs: Any) -> bool:
+    """Whether `outputs` is a plain tuple that starts with a reconstruction and two more tensors of one shape."""
+    is_three = type(outputs) is tuple and len(outputs) >= 3 and all(isinstance(each, Tensor) for each in outputs[:3])
+    return is_three and outputs[0].ndim > 0 and outputs[1].ndim > 1 and outputs[1].shape == outputs[2].shape
+
+
+def decode(model: nn.Module, columns: Batch, latents: Tensor, like: Any) -> Any:
+    """Outputs for `latents`. A bare tensor from the decoder is given the meaning that it has in `like`.
+
+    The decoder also gets those of `columns` that it names, which are the conditions of a conditional model.
+    """
     latents = in_model_precision(latents, model)
-    if isinstance(model, Autoencoder):
-        return model._decode_outputs(latents)
+    if isinstance(model, Autoencoder) and type(model).decode is Autoencoder.decode:
+        return model._decode_outputs(latents, logits_of(like))
+    names = conditions_of(model)
+    if absent := [name for name, is_required in names.items() if is_required and name not in columns]:
+        raise DataError(
+            f"{type(model).__name__} decodes under the conditions {absent}. Give them as `conditions`, or as columns "
+            "of the rows."
+        )
+    decoded = _decoder(model)(latents, **{name: columns[name] for name in names if name in columns})
+    is_final = logits_of(like) is None or (isinstance(model, Autoencoder) and model.config.output_activation)
+    return {"reconstruction": decoded} if isinstance(decoded, Tensor) and is_final else decoded
+
+
+def conditions_of(model: nn.Module) -> dict[str, bool]:
+    """The decoder's arguments after the latents, and whether each is required."""
+    decoder = _decoder(model)
+    _, *further = inspect.signature(decoder.forward if isinstance(decoder, nn.Module) else decoder).parameters.values()
+    named = (each for each in further if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return {each.name: each.default is each.empty for each in named}
+
+
+def _decoder(model: nn.Module) -> Any:
     decoder = getattr(model, "decode", None) or getattr(model, "decoder", None)
-    if decoder is None or hasattr(model, "unpatchify"):
+    if decoder is None or patches_of(model, frozenset(forward_parameters(model))):
         raise ModelError(
             f"{type(model).__name__} can't decode latents alone. Give it a `decode` method or a `decoder` module that "
             "takes them."
         )
-    decoded = decoder(latents)
-    return {"reconstruction": decoded} if isinstance(decoded, Tensor) and logits_of(like) is None else decoded
+    return decoder
 
 
 @contextmanager
@@ -111,12 +154,3 @@ def recording(module: nn.Module | None) -> Iterator[list[tuple[Any, Any]]]:
 def _commit_loss(outputs: Any, batch: Batch) -> dict[str, Term]:
     """diffusers' `VQModel` returns its codebook and commitment losses as one."""
     return {"commit": Term(outputs["commit_loss"])}
-
-
-def _unpatchified(model: Any, patches: Tensor, target: Tensor) -> Tensor:
-    if getattr(getattr(model, "config", None), "norm_pix_loss", False):
-        # Such a model predicts each patch less its mean and over its deviation, and leaves those to the target.
-        variance, mean = (f(model.patchify(target, True), -1, keepdim=True) for f in (Tensor.var, Tensor.mean))
-        patches = patches * (variance + 1e-6).sqrt() + mean
-    image: Tensor = model.unpatchify(patches)
-    return image

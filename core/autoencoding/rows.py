@@ -113,7 +113,11 @@ class CachedRows(ColumnBatches):
         }
         capacity = min(len(self), self._budget // max(1, sum(values[0].nbytes for values in kept.values())))
         others = [name for name in first.batch if name not in kept]
-        if first.input_type == "sequence" or not capacity or not set(others) <= set(self.dataset.column_names):
+        if (
+            first.input_type in ("sequence", "signal")
+            or not capacity
+            or not set(others) <= set(self.dataset.column_names)
+        ):
             self._budget = 0
             return
         self._stored = {name: values.new_empty(capacity, *values.shape[1:]) for name, values in kept.items()}
@@ -134,6 +138,12 @@ class CachedRows(ColumnBatches):
     def _read_uncached(self, indices: Sequence[int]) -> dict[str, Any]:
         columns = {} if self._uncached is None else self._uncached[indices]
         return {name: collate_column(name, list(each), dtype=self._collator.dtype) for name, each in columns.items()}
+
+
+def is_indexable(dataset: Any) -> bool:
+    """Whether any row can be read, without using up a stream."""
+    is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+    return not is_stream and hasattr(dataset, "__getitem__") and has_length(dataset)
 
 
 def is_plain_table(dataset: Any) -> bool:

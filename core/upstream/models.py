@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,3 +55,10 @@ def as_plain_tensors() -> AbstractContextManager[Any]:
     """Within this, a tensor subclass's `__torch_function__` isn't called."""
     context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
     return context
+
+
+def loaded_from(model: nn.Module) -> Path | None:
+    """The folder that `from_pretrained` of transformers or diffusers read the model from."""
+    config = getattr(model, "config", None)
+    name = config.get("_name_or_path") if isinstance(config, dict) else getattr(config, "name_or_path", None)
+    return Path(name) if name and isinstance(name, str | Path) and Path(name).is_dir() else None

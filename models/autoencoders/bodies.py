@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -20,6 +21,17 @@ class MoveAxis(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         return values.movedim(self.source, self.destination)
+
+
+class PadTime(nn.Module):
+    """Adds zeros after a signal, up to a multiple of `stride` samples."""
+
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, signals: Tensor) -> Tensor:
+        return F.pad(signals, (0, -signals.shape[-1] % self.stride))
 
 
 def mlp_encoder(shape: Sequence[int], widths: Sequence[int], out: Sequence[int], activation: str) -> Body:
@@ -59,6 +71,27 @@ def conv_decoder(shape: Sequence[int], widths: Sequence[int], size: int, activat
         height, width = (4 - side % 2 for side in sides[level])
         upsample = nn.ConvTranspose2d(channels[level + 1], channels[level], (height, width), stride=2, padding=1)
         layers += [ACT2FN[activation], upsample]
+    return Body(*layers)
+
+
+def conv1d_encoder(channels: int, widths: Sequence[int], size: int, activation: str) -> Body:
+    """From `(B, C, T)` to `(B, t, size)`. Each layer halves the length.
+
+    The convolutions are causal, as in SoundStream (Zeghidour et al., 2021). They never look past the stretch that a
+    latent covers, so the padding that a batch adds changes nothing, and no mask is needed.
+    """
+    layers: list[nn.Module] = [PadTime(2 ** len(widths))]
+    for before, after in pairwise([channels, *widths]):
+        layers += [nn.ZeroPad1d((2, 0)), nn.Conv1d(before, after, kernel_size=4, stride=2), ACT2FN[activation]]
+    return Body(*layers, MoveAxis(1, -1), nn.Linear([channels, *widths][-1], size))
+
+
+def conv1d_decoder(channels: int, widths: Sequence[int], size: int, activation: str) -> Body:
+    sizes = [*reversed(widths), channels]
+    layers: list[nn.Module] = [nn.Linear(size, sizes[0]), MoveAxis(-1, 1)]
+    for before, after in pairwise(sizes):
+        # Negative padding cuts off the two samples that belong to the next latent.
+        layers += [ACT2FN[activation], nn.ConvTranspose1d(before, after, 4, stride=2), nn.ZeroPad1d((0, -2))]
     return Body(*layers)
 
 

@@ -12,19 +12,22 @@ from transformers.activations import ACT2FN
 from transformers.utils.generic import ModelOutput
 
 from ...errors import CheckpointError, DataError, SettingError
-from .bodies import conv_decoder, conv_encoder, mlp_decoder, mlp_encoder
+from .bodies import conv1d_decoder, conv1d_encoder, conv_decoder, conv_encoder, mlp_decoder, mlp_encoder
 
 FORMAT_VERSION = 1
 OUTPUT_ACTIVATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh}
+_AXES: dict[str, tuple[str, ...]] = {"mlp": (), "conv": ("channels", "height", "width"), "conv1d": ("channels", "time")}
 
 
 class AutoencoderConfig(PreTrainedConfig):
     """The shape of an `Autoencoder`. The decoder mirrors the encoder.
 
     Args:
-        input_shape: One example's shape: `(features,)` or `(channels, height, width)`.
-        body: `"mlp"`, which also takes sequences, position by position, or `"conv"`.
-        hidden_sizes: The width of each dense layer, or the channels of each convolution, which halves the image.
+        input_shape: One example's shape: `(features,)` or `(channels, height, width)`. For signals it is
+            `(channels, time)`, where `time` is only the length of what is sampled.
+        body: `"mlp"`, which also takes sequences, position by position, `"conv"` for images, or `"conv1d"` for
+            signals of any length.
+        hidden_sizes: The width of each dense layer, or the channels of each convolution, which halves each side.
         latent_size: The number of latent units.
         hidden_act: The activation between layers, by its name in transformers.
         output_activation: `"sigmoid"` or `"tanh"` to return a bounded `reconstruction` beside the `logits`.
@@ -49,7 +52,7 @@ class AutoencoderConfig(PreTrainedConfig):
                 f"This autoencoder was saved in format {self.format_version}, and this trainersmith reads up to "
                 f"{FORMAT_VERSION}. Upgrade trainersmith."
             )
-        choices = {"body": ["mlp", "conv"], "hidden_act": list(ACT2FN), "output_activation": [None, "sigmoid", "tanh"]}
+        choices = {"body": list(_AXES), "hidden_act": list(ACT2FN), "output_activation": [None, "sigmoid", "tanh"]}
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise SettingError(f"{name}={getattr(self, name)!r} is unknown. Use one of {allowed}.")
@@ -57,10 +60,16 @@ class AutoencoderConfig(PreTrainedConfig):
             value = getattr(self, name)
             if not all(isinstance(n, int) and n > 0 for n in (value if isinstance(value, list) else [value])):
                 raise SettingError(f"{name} takes positive whole numbers, not {value!r}.")
-        if not self.input_shape or (self.body == "conv" and len(self.input_shape) != 3):
-            wanted = "(channels, height, width)" if self.body == "conv" else "one example's shape"
+        axes = _AXES[self.body]
+        if not self.input_shape or (axes and len(self.input_shape) != len(axes)):
+            wanted = f"({', '.join(axes)})" if axes else "one example's shape"
             raise SettingError(f"input_shape must be {wanted} for body={self.body!r}, not {self.input_shape}.")
         super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
+
+    @property
+    def samples_per_latent(self) -> int:
+        """How many samples of a signal each latent vector covers. It is 1 for any other body."""
+        return int(2 ** len(self.hidden_sizes)) if self.body == "conv1d" else 1
 
 
 @dataclass
@@ -105,7 +114,7 @@ class Autoencoder(PreTrainedModel):
     def forward(self, inputs: Tensor) -> AutoencoderOutput:
         """Reconstruct a batch."""
         latent = self.encode(inputs)
-        return self._output(latent, latent=latent)
+        return self._output(latent, inputs, latent=latent)
 
     def encode(self, inputs: Tensor) -> Tensor:
         """The latents of a batch, with no random draw."""
@@ -117,8 +126,8 @@ class Autoencoder(PreTrainedModel):
         decoded: Tensor = outputs["reconstruction" if self.config.output_activation else "logits"]
         return decoded
 
-    def _decode_outputs(self, latents: Tensor) -> AutoencoderOutput:
-        return self._output(latents)
+    def _decode_outputs(self, latents: Tensor, like: Tensor | None = None) -> AutoencoderOutput:
+        return self._output(latents, like)
 
     def _build(self) -> None:
         self._build_bodies(self.config.latent_size)
@@ -130,6 +139,9 @@ class Autoencoder(PreTrainedModel):
         if config.body == "conv":
             self.encoder = conv_encoder(shape, widths, encoder_size, activation, grid=vectors is not None)
             self.decoder = conv_decoder(shape, widths, config.latent_size, activation, grid=vectors is not None)
+        elif config.body == "conv1d":
+            self.encoder = conv1d_encoder(shape[0], widths, encoder_size, activation)
+            self.decoder = conv1d_decoder(shape[0], widths, config.latent_size, activation)
         else:
             leading = [] if vectors is None else [vectors]
             self.encoder = mlp_encoder(shape, widths, [*leading, encoder_size], activation)
@@ -137,7 +149,8 @@ class Autoencoder(PreTrainedModel):
 
     def _run_encoder(self, inputs: Tensor) -> Tensor:
         shape = tuple(self.config.input_shape)
-        if inputs.ndim <= len(shape) or inputs.shape[-len(shape) :] != shape:
+        wanted = (shape[0], inputs.shape[-1]) if self.config.body == "conv1d" else shape
+        if inputs.ndim <= len(shape) or inputs.shape[-len(shape) :] != wanted:
             raise DataError(
                 f"The model's input_shape is {shape}, but the batch holds examples of shape {tuple(inputs.shape[1:])}. "
                 "Change `input_shape` in its config, or resize images with the setting `image_size`."
@@ -145,15 +158,18 @@ class Autoencoder(PreTrainedModel):
         encoded: Tensor = self.encoder(inputs)
         return encoded
 
-    def _output(self, decoder_input: Tensor, **fields: Tensor) -> AutoencoderOutput:
+    def _output(self, decoder_input: Tensor, like: Tensor | None, **fields: Tensor) -> AutoencoderOutput:
         logits, activation = self.decoder(decoder_input), self.config.output_activation
+        if like is not None and self.config.body == "conv1d":
+            logits = logits[..., : like.shape[-1]]  # The last latent may reach past the end of the signal.
         # Without an activation of its own the model doesn't know the data's scale: the trainer's loss may be BCE.
         reconstruction = OUTPUT_ACTIVATIONS[activation](logits) if activation else None
         return AutoencoderOutput(logits=logits, reconstruction=reconstruction, **fields)
 
     def _init_weights(self, module: nn.Module) -> None:
         # PyTorch's own scheme. The transformers default, a fixed 0.02, starves a narrow network of signal.
-        if isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d) and module.bias is not None:
+        layers = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+        if isinstance(module, layers) and module.bias is not None:
             bound = 1 / math.sqrt(math.prod(module.weight.shape[1:]))
             init.uniform_(module.weight, -bound, bound)
             init.uniform_(module.bias, -bound, bound)

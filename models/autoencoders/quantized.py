@@ -36,15 +36,16 @@ class VectorQuantizedAutoencoder(Autoencoder):
         """Reconstruct a batch. The decoder's gradient passes straight through the quantisation to the encoder."""
         latent = self._run_encoder(inputs)
         quantized, codes = self._quantize(latent)
-        return self._output(latent + (quantized - latent).detach(), latent=latent, quantized=quantized, codes=codes)
+        passed = latent + (quantized - latent).detach()
+        return self._output(passed, inputs, latent=latent, quantized=quantized, codes=codes)
 
     def encode(self, inputs: Tensor) -> Tensor:
         """The quantised latents."""
         return self._quantize(self._run_encoder(inputs))[0]
 
-    def _decode_outputs(self, latents: Tensor) -> AutoencoderOutput:
+    def _decode_outputs(self, latents: Tensor, like: Tensor | None = None) -> AutoencoderOutput:
         # The decoder has only ever seen codebook entries.
-        return self._output(self._quantize(latents)[0])
+        return self._output(self._quantize(latents)[0], like)
 
     def _quantize(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         # Half precision can't tell near entries apart.

@@ -42,6 +42,13 @@ class UnitNormLinear(nn.Linear):
         return F.linear(latents / self.weight.norm(dim=0).clamp_min(1e-8), self.weight, self.bias)
 
 
+class TopK(nn.Module):
+    """Keeps the `k` largest latents. As a module, it lets the trainer see them fire, whatever wraps the model."""
+
+    def forward(self, activations: Tensor, k: int) -> Tensor:
+        return _top(activations, k)
+
+
 class SparseAutoencoder(Autoencoder):
     """Only the `k` largest latents fire.
 
@@ -55,23 +62,26 @@ class SparseAutoencoder(Autoencoder):
     def forward(self, inputs: Tensor) -> AutoencoderOutput:
         """Reconstruct a batch, and let the dead latents try for the rest."""
         activations = self._run_encoder(inputs).relu()
-        latent = _top(activations, self.config.k)
+        latent = self.top_k(activations, self.config.k)
         dead = self.idle_steps >= self.config.dead_after_steps
-        outputs = self._output(latent, latent=latent, dead=dead)
+        outputs = self._output(latent, inputs, latent=latent, dead=dead)
         # Asking waits for the device, but saves a second pass through the decoder.
         if dead.any():
             revived = _top(activations * dead, min(self.config.dead_k, self.config.latent_size))
-            outputs["dead_reconstruction"] = self.decode(revived) - self.decode(torch.zeros_like(revived[:1]))
+            added = self.decode(revived) - self.decode(torch.zeros_like(revived[:1]))
+            outputs["dead_reconstruction"] = added[..., : inputs.shape[-1]]
         else:
             outputs["dead_reconstruction"] = outputs["logits"] * 0
         return outputs
 
     def encode(self, inputs: Tensor) -> Tensor:
         """The latents, all but `k` of them zero."""
-        return _top(self._run_encoder(inputs).relu(), self.config.k)
+        latent: Tensor = self.top_k(self._run_encoder(inputs).relu(), self.config.k)
+        return latent
 
     def _build(self) -> None:
         super()._build()
+        self.top_k = TopK()
         self.decoder[0] = UnitNormLinear(self.config.latent_size, len(self.decoder.get_parameter("0.weight")))
         self.register_buffer("idle_steps", torch.zeros(self.config.latent_size, dtype=torch.long))
 

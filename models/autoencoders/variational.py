@@ -26,7 +26,7 @@ class VariationalAutoencoder(Autoencoder):
         """Reconstruct a batch from a draw of its posterior. Eval mode draws too, since the ELBO is an expectation."""
         mean, logvar = self._run_encoder(inputs).chunk(2, dim=-1)
         latent = torch.addcmul(mean, (0.5 * logvar).exp(), torch.randn_like(mean))
-        return self._output(latent, latent=latent, mean=mean, logvar=logvar)
+        return self._output(latent, inputs, latent=latent, mean=mean, logvar=logvar)
 
     def encode(self, inputs: Tensor) -> Tensor:
         """The posterior's mean."""

@@ -1,4 +1,4 @@
-description: Reconstructs images or feature vectors, with no labels.
+description: Reconstructs images, vectors, signals or tables, with no labels.
 model_name: plain
 learning_rate: 1e-3
 num_train_epochs: 10
@@ -14,3 +14,4 @@ models:
   vae: {model: "trainersmith.models:VariationalAutoencoder"}
   vq_vae: {model: "trainersmith.models:VectorQuantizedAutoencoder"}
   sparse: {model: "trainersmith.models:SparseAutoencoder"}
+  conv1d: {model: "trainersmith.models:Autoencoder", model_config: {body: conv1d}}

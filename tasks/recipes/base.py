@@ -15,6 +15,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ... import trainers
 from ...core.checkpoints.weights import load_weights
+from ...core.upstream.engine import unwrap
 from ...errors import CheckpointError, ModelError, SettingError
 from .. import models
 from ..data import as_dataset
@@ -65,6 +66,13 @@ class Recipe:
 
     def before_training(self, trainer: Any) -> None:
         """Save whatever is needed, besides the weights, to use this run's checkpoints later."""
+
+    def restore(self, trainer: Any, checkpoint: Source) -> None:
+        """Give a new trainer, whose model has the weights of `checkpoint`, whatever else that holds."""
+
+    def reload(self, trainer: Any, checkpoint: Path | str) -> None:
+        """Load a checkpoint into the trainer that saved it."""
+        self.load_weights(unwrap(trainer.model), checkpoint)
 
     # ---- Data ----
 

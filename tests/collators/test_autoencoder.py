@@ -23,7 +23,7 @@ def test_several_candidates_are_listed_with_the_setting():
 
 
 def test_no_candidate_is_an_error():
-    with pytest.raises(DataError, match=r"\['age', 'height'\].*one list"):
+    with pytest.raises(DataError, match=r"\['age', 'height'\].*feature_columns"):
         AutoencoderCollator()([{"age": 30, "height": 1.7}])
 
 

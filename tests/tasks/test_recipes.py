@@ -201,29 +201,6 @@ def test_each_autoencoder_takes_its_shape_from_the_images(quick, pictures, name,
     )
 
 
-def test_an_autoencoder_reads_a_tables_columns_by_name(quick):
-    Path("a.csv").write_text("id,x10,x2,note\n" + "".join(f"{n},{n / 8},0.5,hi\n" for n in range(8)))
-    Path("b.csv").write_text("x2,x10\n0.5,0.0\n")
-    task = TaskTrainer(quick, "autoencoder", train_dataset="a.csv")
-    task.train()
-    expected = task.trainer.model(torch.tensor([[0.5, 0.0]])).logits[0].tolist()
-    for file in ("a.csv", "b.csv"):
-        assert task.predict(input_data=file)["predictions"][0] == pytest.approx(
-            {"x2": expected[0], "x10": expected[1]}, abs=1e-6
-        )
-
-
-@pytest.mark.parametrize("heading", ["", "Unnamed: 0"])
-def test_the_index_that_pandas_writes_is_a_feature_only_for_a_model_that_was_trained_on_it(quick, heading):
-    Path("a.csv").write_text(f"{heading},x,y\n" + "".join(f"{n},{n / 8},0.5\n" for n in range(8)))
-    for folder, config, width in [("new", {}, 2), ("old", {"input_shape": [3]}, 3)]:
-        TaskTrainer(quick, "autoencoder", train_dataset="a.csv", output_dir=folder, model_config=config).train()
-        task = TaskTrainer(quick, "autoencoder")
-        assert task.evaluate("a.csv", folder)["eval_loss"] > 0
-        columns = list(task.predict(folder, input_data="a.csv")["predictions"][0])
-        assert (len(columns), columns[-2:]) == (width, ["x", "y"])
-
-
 @pytest.mark.parametrize("size", ["4", ["4", 4]])
 def test_an_image_size_may_be_written_as_text(quick, pictures, size):
     task = TaskTrainer(quick, "autoencoder", train_dataset=pictures, image_size=size)

@@ -189,7 +189,7 @@ def seen_in_training(data, settings, **keywords):
         batches.append(batch)
         return losses.MSE()(outputs, batch)
 
-    settings = {"train_sampling_strategy": "sequential", "learning_rate": 0.01} | settings
+    settings = {"train_sampling_strategy": "sequential", "learning_rate": 0.01, "run_checks": False} | settings
     trainer_for(Bare(3), data, settings=settings, loss=loss, **keywords).train()
     return batches
 

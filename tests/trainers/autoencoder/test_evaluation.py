@@ -172,6 +172,22 @@ def test_codebook_perplexity_and_use_span_the_whole_set():
     assert metrics["eval_codebook_use"] == pytest.approx(len(counts) / 40)
 
 
+@pytest.mark.parametrize("is_codebook", [False, True])
+def test_an_embedding_is_a_codebook_only_if_the_codes_index_it(is_codebook):
+    class Coded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(5, 2)
+
+        def forward(self, x):
+            codes = (x[:, 0] > 0).long()
+            quantized = self.table(codes) if is_codebook else x.round()
+            return {"logits": quantized + self.table.weight[0], "quantized": quantized, "codes": codes}
+
+    metrics = trainer_for(Coded(), torch.tensor([[3.0, 9.0], [-4.0, 9.0]])).evaluate()
+    assert metrics.get("eval_codebook_use") == (0.4 if is_codebook else None)
+
+
 def test_l0_and_dead_share_span_the_whole_set():
     model = models.SparseAutoencoder(models.SparseAutoencoderConfig(input_shape=(5,), latent_size=20, k=9))
     rows = torch.randn(4, 5)

@@ -1,16 +1,25 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.datasets import load_digits
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel, ViTMAEConfig, ViTMAEForPreTraining
+from transformers import (
+    PreTrainedConfig,
+    PreTrainedModel,
+    VideoMAEConfig,
+    VideoMAEForPreTraining,
+    ViTMAEConfig,
+    ViTMAEForPreTraining,
+)
 
 from trainersmith import AutoencoderTrainer, Term, losses, models
-from trainersmith.errors import DataError, ModelError
+from trainersmith.errors import DataError, ModelError, SettingError
 
 import tiny
 from tiny_autoencoders import Bare, OwnLoss, Sequences, trainer_for
 
 IMAGES = torch.rand(7, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+KL_WEIGHT = IMAGES.double().var(0, correction=0).sum().item() / 50
 
 
 def ready_made(kind, **settings):
@@ -105,8 +114,8 @@ def test_each_way_to_write_a_loss_trains_and_keeps_the_metrics(cls, keywords):
     ("kind", "settings", "loss"),
     [
         ("Autoencoder", {}, losses.MSE()),
-        ("VariationalAutoencoder", {}, losses.MSE(reduction="sum") + losses.KL()),
-        ("VariationalAutoencoder", {"output_activation": "sigmoid"}, losses.BCE() + losses.KL()),
+        ("VariationalAutoencoder", {}, losses.MSE(reduction="sum") + losses.KL(KL_WEIGHT)),
+        ("VariationalAutoencoder", {"output_activation": "sigmoid"}, losses.BCE() + losses.KL(KL_WEIGHT)),
         ("VectorQuantizedAutoencoder", {}, losses.MSE() + losses.Codebook() + losses.Commitment()),
         ("SparseAutoencoder", {"k": 2, "dead_after_steps": 1}, losses.MSE() + losses.DeadLatents()),
     ],
@@ -131,6 +140,78 @@ def test_idle_steps_count_whole_optimizer_steps(rows, accumulation):
     settings = {"rows": rows, "accumulation": accumulation, "max_steps": 3, "learning_rate": 0.0}
     trainer_for(model, IMAGES, settings=settings | {"eval_strategy": "steps"}, eval_dataset=-IMAGES).train()
     assert model.idle_steps.tolist() == [0 if each else 3 for each in fired]
+
+
+@pytest.mark.parametrize("call", [lambda sae, x: sae(x).logits, lambda sae, x: sae.decode(sae.encode(x))])
+def test_a_wrapped_sparse_autoencoder_counts_its_idle_steps(call):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sae = ready_made("SparseAutoencoder", k=2)
+
+        def forward(self, x):
+            return call(self.sae, 2 * x)
+
+    model = Wrapper()
+    fired = (model.sae(2 * IMAGES).latent > 0).any(0)
+    trainer_for(model, IMAGES, settings={"max_steps": 2, "learning_rate": 0.0}).train()
+    assert model.sae.idle_steps.tolist() == [0 if each else 2 for each in fired] and not fired.all()
+
+
+@pytest.mark.parametrize("squash", [nn.Sigmoid(), lambda x: torch.sigmoid(x.flatten(1)).view_as(x)])
+def test_a_second_sigmoid_is_refused(squash):
+    class Squashed(Bare):
+        def forward(self, x):
+            return squash(super().forward(x))
+
+    with pytest.raises(ModelError, match=r"ends in a sigmoid.*from_logits=False"):
+        trainer_for(Squashed(), IMAGES, loss=losses.BCE()).train()
+    expected = F.binary_cross_entropy(Squashed()(IMAGES), IMAGES, reduction="sum").item() / 7
+    trainer = trainer_for(Squashed(), IMAGES, loss=losses.BCE(from_logits=False))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected)
+
+
+def test_a_sigmoid_that_only_gates_is_no_second_sigmoid():
+    class Gated(Bare):
+        def forward(self, x):
+            return super().forward(x) * x.sigmoid()
+
+    torch.testing.assert_close(trainer_for(Gated(), loss=losses.BCE()).reconstruct(IMAGES), Gated()(IMAGES).sigmoid())
+
+
+def test_a_tuple_with_a_posterior_gets_its_kl_term_or_a_warning(caplog):
+    class Triple(Bare):
+        def forward(self, x):
+            return super().forward(x), *self.encoder(x).flatten(1).chunk(2, 1)
+
+    def objective(model):
+        output, mean, logvar = model(IMAGES)
+        return ((output - IMAGES).square().sum() + 0.5 * (mean**2 + logvar.exp() - 1 - logvar).sum()) / 7
+
+    trainer = trainer_for(Triple(), IMAGES, loss=losses.MSE(reduction="sum") + losses.KL())
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), tiny.gradient_of(objective, Triple()))
+    assert "no KL term" not in caplog.text
+    trainer_for(Triple(), IMAGES, settings={"max_steps": 2}).train()
+    assert caplog.text.count("no KL term") == 1
+
+
+@pytest.mark.parametrize("kind", ["", "Variational", "VectorQuantized", "Sparse"])
+def test_each_ready_made_model_learns_digits_with_its_defaults(kind, caplog):
+    digits = torch.tensor(load_digits().data, dtype=torch.float32) / 16
+    model = getattr(models, f"{kind}Autoencoder")(getattr(models, f"{kind}AutoencoderConfig")(input_shape=(64,)))
+    settings = {"rows": 64, "max_steps": 200, "optim": "adamw_torch", "learning_rate": 1e-3, "logging_steps": 999}
+    trainer = trainer_for(model, digits[:1500], settings=settings | {"per_device_eval_batch_size": 300})
+    trainer.train()
+    assert trainer.evaluate(digits[1500:])["eval_mse"] < 0.6 * digits[1500:].var(0).mean()
+    assert "predicting the mean" not in caplog.text
+
+
+def test_a_run_that_ends_at_the_mean_draws_a_warning(caplog):
+    model, rows = nn.Linear(3, 3), 5 + torch.randn(20, 3)
+    model.load_state_dict({"weight": torch.zeros(3, 3), "bias": rows.mean(0)})
+    trainer_for(model, rows, settings={"learning_rate": 0.0}).train()
+    variance = f"{rows.var(0, correction=0).mean():.3g}"
+    assert f"MSE on the training rows is {variance}, and the mean's is {variance}" in caplog.text
 
 
 def test_a_skipped_step_leaves_the_idle_steps_alone():
@@ -174,7 +255,7 @@ def test_activation_checkpointing_runs_the_bodies_again_and_changes_no_gradient(
     for checkpointing in (False, True):
         model = ready_made("VariationalAutoencoder", body="conv", hidden_sizes=(3, 2))
         model.encoder[0].register_forward_hook(lambda *_, on=checkpointing: calls.append(on))
-        trainer = trainer_for(model, IMAGES, settings={"activation_checkpointing": checkpointing})
+        trainer = trainer_for(model, IMAGES, settings={"activation_checkpointing": checkpointing, "run_checks": False})
         gradients.append(tiny.trained_gradient(trainer))
     tiny.assert_same_gradient(*gradients)
     assert calls == [False, True, True]
@@ -194,15 +275,40 @@ def test_a_masked_autoencoder_trains_and_its_patches_become_an_image(norm_pix_lo
     model, noise = mae(norm_pix_loss=norm_pix_loss), torch.rand(7, 16)
     rows = [{"pixel_values": image, "noise": each} for image, each in zip(IMAGES, noise, strict=True)]
     patches = model(IMAGES, noise=noise).logits.detach().transpose(1, 2)
-    if norm_pix_loss:
-        original = F.unfold(IMAGES, 2, stride=2)
-        patches = patches * (original.var(1, keepdim=True) + 1e-6).sqrt() + original.mean(1, keepdim=True)
     trainer = trainer_for(model, rows, settings={"rows": 3, "accumulation": 3})
     torch.testing.assert_close(torch.tensor(trainer.predict(rows).predictions), F.fold(patches, 8, 2, stride=2))
     torch.testing.assert_close(trainer.encode(rows), model.vit(IMAGES, noise=noise).last_hidden_state)
     expected = tiny.gradient_of(lambda model: model(IMAGES, noise=noise).loss, model)
     tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
     assert trainer.evaluate(IMAGES)["eval_loss"] == trainer.evaluate(IMAGES)["eval_loss"]
+
+
+def test_normalised_patches_are_compared_with_normalised_targets_and_so_leak_nothing():
+    images = torch.rand(7, 1, 4, 4).repeat_interleave(2, 2).repeat_interleave(2, 3) + 0.1 * IMAGES
+    result = trainer_for(mae(norm_pix_loss=True)).predict(images)
+    patches = F.unfold(images, 2, stride=2)
+    patches = (patches - patches.mean(1, keepdim=True)) / (patches.var(1, keepdim=True) + 1e-6).sqrt()
+    torch.testing.assert_close(torch.tensor(result.label_ids), F.fold(patches, 8, 2, stride=2), atol=1e-4, rtol=1e-4)
+    assert result.metrics["test_explained_variance"] < 0.05 and "test_psnr" not in result.metrics
+
+
+@pytest.mark.parametrize("norm_pix_loss", [False, True])
+def test_a_video_autoencoder_is_measured_on_the_patches_that_it_predicts(norm_pix_loss):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    sizes |= {f"decoder_{name}": size for name, size in sizes.items()}
+    config = VideoMAEConfig(image_size=4, patch_size=2, num_frames=4, norm_pix_loss=norm_pix_loss, **sizes)
+    model, videos, hidden = VideoMAEForPreTraining(config), torch.randn(5, 4, 3, 4, 4), torch.rand(5, 8).argsort(1) < 5
+    rows = [{"pixel_values": video, "bool_masked_pos": each} for video, each in zip(videos, hidden, strict=True)]
+    trainer = trainer_for(model, rows, settings={"rows": 3, "accumulation": 2})
+    # Without `norm_pix_loss`, the model's own loss is on pixels from before ImageNet's normalisation.
+    errors = trainer.reconstruct(rows) - torch.tensor(trainer.predict(rows).label_ids)
+    errors = errors * (1 if norm_pix_loss else torch.tensor([0.229, 0.224, 0.225])[:, None, None])
+    own = model(videos, hidden).loss.item()
+    assert errors[errors.abs() < 15].square().mean().item() == pytest.approx(own, rel=1e-3)
+    assert not norm_pix_loss or trainer.evaluate()["eval_mse"] == pytest.approx(own, rel=1e-3)
+    expected = tiny.gradient_of(lambda model: model(videos, hidden).loss, model)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+    assert (trainer.predict(videos).label_ids != -100).mean() == 0.75  # Bare videos get a random mask.
 
 
 def diffusers_model(name, **settings):
@@ -307,6 +413,40 @@ def test_a_variational_model_is_sampled_from_its_prior():
     trainer, latents = trainer_for(model, loss=losses.BCE() + losses.KL()), torch.manual_seed(4) and torch.randn(5, 32)
     torch.testing.assert_close(trainer.sample(5, seed=4), model.decoder(latents).sigmoid())
     assert not torch.equal(trainer.sample(1), trainer.sample(1))
+
+
+class Conditional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head, self.classes = nn.Linear(2, 6), nn.Linear(3, 2), nn.Embedding(4, 2)
+
+    def forward(self, x, label, size):
+        mean, logvar = self.encoder(x).chunk(2, 1)
+        return {"logits": self.decode(mean, label, size), "mean": mean, "logvar": logvar}
+
+    def decode(self, latents, label, size):
+        return (self.head(latents) + self.classes(label)) * size[:, None]
+
+
+def test_sampling_and_interpolation_take_a_models_conditions():
+    model, rows = (
+        Conditional(),
+        [{"x": [1.0, 2.0], "label": 1, "size": 1.0}, {"x": [0.0, 1.0], "label": 3, "size": 4.0}],
+    )
+    trainer, latents = trainer_for(model, rows), torch.manual_seed(4) and torch.randn(4, 3)
+    sampled = trainer.sample(4, seed=4, conditions={"label": [0, 1, 2, 3], "size": 2.0})
+    torch.testing.assert_close(sampled, model.decode(latents, torch.arange(4), torch.full((4,), 2.0)))
+
+    start, end = model.encoder(torch.tensor([row["x"] for row in rows]))[:, :3]
+    line, sizes = torch.stack([start + (end - start) * step / 3 for step in range(4)]), torch.arange(1.0, 5)
+    torch.testing.assert_close(trainer.interpolate(*rows, 4), model.decode(line, torch.tensor([1, 1, 3, 3]), sizes))
+    fixed = trainer.interpolate(*rows, 4, conditions={"label": 0})
+    torch.testing.assert_close(fixed, model.decode(line, torch.zeros(4, dtype=torch.long), sizes))
+
+    with pytest.raises(DataError, match=r"conditions \['label', 'size'\]"):
+        trainer.sample(2)
+    with pytest.raises(SettingError, match=r"\['colour'\].*\['label', 'size'\]"):
+        trainer.sample(2, conditions={"colour": 1})
 
 
 def test_a_model_without_a_prior_is_sampled_like_its_latents():

@@ -1,0 +1,40 @@
+"""Watching and steering the torch functions that a user's `forward` calls, which no module hook sees."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_SIGMOIDS = (torch.sigmoid, Tensor.sigmoid, torch.sigmoid_, Tensor.sigmoid_, torch.special.expit)
+_GAUSSIAN_DRAWS = (torch.randn, torch.randn_like, Tensor.normal_)
+
+
+class SigmoidWatch(TorchFunctionMode):
+    """Notes the size and range of what each sigmoid returns, since those survive reshaping and casting."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: list[tuple[int, Tensor]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _SIGMOIDS and result.numel():
+            self._results.append((result.numel(), _range(result)))
+        return result
+
+    def produced(self, values: Tensor) -> bool:
+        return any(size == values.numel() and torch.equal(ends, _range(values)) for size, ends in self._results)
+
+
+class WithoutGaussianNoise(TorchFunctionMode):
+    """Every standard normal draw is 0, so a variational model decodes the mean of its posterior."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.zero_() if func in _GAUSSIAN_DRAWS else result
+
+
+def _range(values: Tensor) -> Tensor:
+    return torch.stack(values.detach().float().aminmax())

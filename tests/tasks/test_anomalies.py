@@ -1,0 +1,108 @@
+"""Anomaly detection from the command line."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from trainersmith import AutoencoderTrainer, TaskTrainer, models
+from trainersmith.tasks.cli import main
+
+import tiny
+
+FRAME = pd.DataFrame(
+    {"id": list("abcdef"), "x10": [1500, 2250, 1234.5, np.nan, 3000, 1000], "x2": [2.5, -3, 1, 0, 4, 2]}
+)
+QUICK = "--max_steps 2 --use_cpu --disable_tqdm --output_dir run"
+
+
+def run(capsys, line):
+    code = main(line.split())
+    out, err = capsys.readouterr()
+    return [json.loads(row) for row in out.splitlines()] if code == 0 else (code, err)
+
+
+def test_a_run_scores_any_spelling_of_its_table_without_being_told_its_task(capsys):
+    FRAME.assign(Class=[0, 0, 0, 0, 1, 1]).to_csv("pandas.csv", na_rep="NA")
+    FRAME[["x2", "id", "x10"]].to_excel("book.xlsx", index=False)
+    lines = ["id,x10,x2", 'a,"1,500",2.5', 'b,"2,250",−3', 'c,"1,234.5",1', "d,NaN,0", 'e,"3,000",4', 'f,"1,000",2']
+    Path("spelt.csv").write_text("\n".join(lines), encoding="utf-8")
+    lines = ["id x10 x2", "a 1.500 2,5", "b 2.250 -3", "c 1.234,5 1", "d NA 0", "e 3.000 4", "f 1.000 2"]
+    Path("european.tsv").write_text("\n".join(lines).replace(" ", "\t"))
+    FRAME.rename(columns={"x2": "y"}).to_csv("renamed.csv")
+    data = "--train_dataset pandas.csv --eval_dataset pandas.csv --columns.label Class"
+    run(capsys, f"train --task autoencoder {data} {QUICK}")
+
+    numbers = FRAME[["x2", "x10"]]
+    inputs = torch.tensor(((numbers - numbers.mean()) / numbers.std(ddof=0)).to_numpy(), dtype=torch.float32)
+    errors = (models.Autoencoder.from_pretrained("run")(inputs.nan_to_num()).logits - inputs).square().detach()
+    scores = errors.nanmean(1)
+    typed = "spelt.csv --read_options.column_types.x10 float"
+    for file in ("pandas.csv", "book.xlsx", "spelt.csv", typed, "european.tsv"):
+        rows = run(capsys, f"predict run --input_data {file}")
+        assert [row["id"] for row in rows] == list("abcdef")
+        assert [row["score"] for row in rows] == pytest.approx(scores.tolist(), rel=1e-4)
+    assert [row["is_anomaly"] for row in rows] == (scores > scores[:4].max()).tolist()
+    assert list(rows[0]["shares"].values()) == pytest.approx((errors[0] / errors[0].sum()).tolist(), rel=1e-3)
+
+    shutil.move("run/checkpoint-2", "moved")
+    (metrics,) = run(capsys, "evaluate moved --input_data pandas.csv")
+    assert metrics["eval_roc_auc"] == pytest.approx((scores[4:, None] > scores[:4]).float().mean().item())
+    code, message = run(capsys, "predict run --input_data renamed.csv")
+    assert code == 2 and "lack the columns ['x2']" in message
+
+
+def test_a_folder_of_images_keeps_its_size_and_its_file_names(capsys, pictures):
+    run(capsys, f"train --task autoencoder --train_dataset pictures --image_size 16 {QUICK}")
+    rows = run(capsys, "predict --predict_checkpoint run --input_data pictures/red")
+    assert [Path(row["id"]).name for row in rows] == [f"{number}.png" for number in range(4)]
+    assert np.shape(rows[0]["prediction"]) == (3, 16, 16)
+
+
+def test_a_classifier_needs_no_task_either_and_keeps_the_ids(capsys, saved, reviews):
+    run(capsys, f"train --task text_classification --model_name {saved['bert']} --train_dataset {reviews} {QUICK}")
+    assert [row["id"] for row in run(capsys, f"predict run --input_data {reviews}")] == list(range(16))
+
+
+def test_a_run_can_name_only_a_built_in_task(capsys):
+    Path("run").mkdir()
+    Path("preset.yaml").write_text("base: autoencoder")
+    Path("run/task.json").write_text('{"format_version": 1, "task": "preset.yaml"}')
+    code, message = run(capsys, "predict run --input_data a.csv")
+    assert code == 2 and "task.json names a task" in message
+
+
+def test_a_folder_that_names_no_task_gets_an_error_and_no_traceback(capsys, saved, texts):
+    code, message = run(capsys, f"predict {saved['lm']} --input_data {texts}")
+    assert code == 2 and "--task" in message
+
+
+@pytest.mark.parametrize("heading", ["", "Unnamed: 0"])
+@pytest.mark.parametrize("width", [2, 3])
+def test_a_run_without_a_description_reads_its_columns_unscaled_and_sorted(capsys, heading, width):
+    model = models.Autoencoder(models.AutoencoderConfig(input_shape=(width,)))
+    AutoencoderTrainer(model, tiny.arguments()).save_model("old")
+    Path("old/autoencoder.json").unlink()
+    Path("a.csv").write_text(f"{heading},x10,x2,note\n7,100,0.5,hi\n")
+    (row,) = run(capsys, "predict old --input_data a.csv")
+    # The wider model was trained with pandas' index as a feature.
+    expected = model(torch.tensor([[7, 0.5, 100][-width:]])).logits[0].tolist()
+    assert list(row["prediction"].values()) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_model_of_the_users_own_gets_the_runs_scaling(quick):
+    first = TaskTrainer(quick, "autoencoder", torch.nn.Linear(2, 2), train_dataset=FRAME)
+    first.train()
+    again = TaskTrainer(quick, "autoencoder", torch.nn.Linear(2, 2)).predict("run", input_data=FRAME)
+    assert again == first.predict(input_data=FRAME)
+
+
+def test_signals_get_a_one_dimensional_body(quick):
+    signals = [np.ones((2, length), np.float32) for length in (9, 20)]
+    task = TaskTrainer(quick, "autoencoder", model_name="vae", train_dataset=signals)
+    task.train()
+    assert [each.shape for each in task.predict(input_data=signals)["predictions"]] == [(2, 9), (2, 20)]
