@@ -12,6 +12,7 @@ import trainersmith as ts
 from trainersmith import StepTerm, Term, losses, models
 from trainersmith.errors import LossError, ModelError
 
+import faulty
 import objectives
 import tiny
 from objectives import ADAM, SPLITS, Network, assert_close, assert_identical, rows, trained, trainer, whole
@@ -65,7 +66,9 @@ def test_random_draws_are_replayed_and_running_statistics_count_each_batch_once(
             torch.manual_seed(5), random.seed(5)
             return samples
 
-    run, next_draw, expected = trained(new(), coupled, (3, 3), cls=Seeded), torch.rand(()), new()
+    drawing = {"callbacks": [faulty.on("on_substep_end", 0, lambda: torch.rand(3))]}
+    run = trained(new(), coupled, (3, 3), cls=Seeded, keywords=drawing)
+    next_draw, expected = torch.rand(()), new()
     torch.manual_seed(5), random.seed(5)
     plainly(in_pieces(expected, 3)).backward()
     torch.optim.SGD(expected.parameters(), 1.0).step()
