@@ -6,7 +6,7 @@ SUBPACKAGES = collators core losses metrics models tasks trainers
 # One thread a worker: the test models are too small to gain from more.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo test test-engines test-oldest lint types docs bench build/typed
+.PHONY: demo test sweep test-engines test-oldest lint types docs bench build/typed
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -45,6 +45,9 @@ test-oldest: $(VENV)-oldest/installed
 
 test-engines: $(VENV)-engines/installed
 	OMP_NUM_THREADS=1 DS_ACCELERATOR=cpu $(VENV)-engines/bin/python -m pytest -m engines
+
+sweep: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/python tests/families.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

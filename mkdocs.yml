@@ -23,6 +23,7 @@ nav:
       - Checks and checkpoints: safety.md
       - Several processes: distributed.md
       - Errors: errors.md
+  - Fast paths: fast-paths.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md
   - Contributing: contributing.md

@@ -15,6 +15,8 @@ from trainersmith import CausalLMTrainer
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from docstrings import load_docstrings
 
+BARE = "CausalLMTrainer, bare model"
+
 
 @dataclass
 class Case:
@@ -24,15 +26,34 @@ class Case:
     batch: int = 8
     accumulation: int = 2
     equal_length: int | None = None
+    wrapped: bool = False
 
 
 CASES = {
     "main": Case(peers=("Trainer", "Trainer, batch_rebalance", "SFTTrainer")),
+    "wrapper": Case(peers=("Trainer", BARE), wrapped=True),
     "smollm2": Case(model="HuggingFaceTB/SmolLM2-135M-Instruct", rows=32),
     "equal": Case(rows=32, equal_length=96),
     # The peer's logits alone would need some 16 GB here, so on a CPU it isn't run.
     "tenfold": Case(peers=(), rows=80, batch=80, accumulation=1),
 }
+
+
+class OwnLoss(torch.nn.Module):
+    """A wrapper as tutorials write it. Both trainers train on the loss that it returns."""
+
+    def __init__(self, lm):
+        super().__init__()
+        self.lm = lm
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = self.lm(input_ids=input_ids, attention_mask=attention_mask).logits
+        shifted = logits[..., :-1, :].contiguous().view(-1, logits.size(-1))
+        return {"loss": torch.nn.CrossEntropyLoss()(shifted, labels[..., 1:].contiguous().view(-1)), "logits": logits}
+
+
+def own_loss(outputs, batch):
+    return outputs.loss
 
 
 def focal(outputs, batch):
@@ -65,8 +86,11 @@ def build(name, case, device, bf16, folder):
         "logging_strategy": "no",
         "disable_tqdm": True,
     }
-    if name == "CausalLMTrainer":
-        return CausalLMTrainer(model, TrainingArguments(**settings), **data, loss=focal)
+    if case.wrapped and name != BARE:
+        model = OwnLoss(model)
+    if name.startswith("CausalLMTrainer"):
+        loss = own_loss if isinstance(model, OwnLoss) else focal
+        return CausalLMTrainer(model, TrainingArguments(**settings), **data, loss=loss)
     if name == "SFTTrainer":
         from trl import SFTConfig, SFTTrainer
 
@@ -101,4 +125,5 @@ if __name__ == "__main__":
             name: isolated(measure, name, case, options.device, options.bf16) for name in ("CausalLMTrainer", *peers)
         }
         title = f"{case.model}, {case.rows} rows, batch {case.batch} × {case.accumulation}"
+        title += ", in a wrapper that computes its own loss" * case.wrapped
         report(f"{title}: {results['CausalLMTrainer'].result}", results)

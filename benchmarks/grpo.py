@@ -7,6 +7,7 @@ import tempfile
 import textwrap
 from dataclasses import dataclass, replace
 
+import torch
 from harness import Measurement, isolated, parser, report, timed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,16 +21,27 @@ class Case:
     uneven: bool = False
     checkpointing: bool = False
     continuous_batching: bool = False
+    wrapped: bool = False
     steps: int = 2
 
 
 CASES = {
     "long-prompt": Case("256 + 32 tokens", 256, 32),
+    "wrapper": Case("256 + 32 tokens, ours through a wrapper with only forward", 256, 32, wrapped=True),
     "long-completion": Case("32 + 96 tokens", 32, 96),
     "uneven": Case("32 + up to 96 tokens, of uneven length", 32, 96, uneven=True),
     "checkpointing": Case("256 + 32 tokens, with activation checkpointing", 256, 32, checkpointing=True),
     "continuous-batching": Case("256 + 32 tokens, TRL with continuous batching", 256, 32, continuous_batching=True),
 }
+
+
+class OnlyForward(torch.nn.Module):
+    def __init__(self, lm):
+        super().__init__()
+        self.lm = lm
+
+    def forward(self, input_ids, attention_mask):
+        return self.lm(input_ids=input_ids, attention_mask=attention_mask).logits
 
 
 def prompts(tokenizer, case: Case) -> list[str]:
@@ -44,7 +56,6 @@ def variety(completion_ids, **_):
 
 
 def train(ours: bool, case: Case, device: str) -> Measurement:
-    import torch
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -73,6 +84,7 @@ def train(ours: bool, case: Case, device: str) -> Measurement:
             disable_tqdm=True,
         )
         dataset = Dataset.from_dict({"prompt": prompts(tokenizer, case)})
+        model = OnlyForward(model) if ours and case.wrapped else model
         trainer = (CustomGRPOTrainer if ours else GRPOTrainer)(model, variety, config, dataset, None, tokenizer)
         trainer.remove_callback(PrinterCallback)
         measurement = timed(trainer.train, device)
@@ -94,6 +106,9 @@ def main() -> None:
         if options.smoke:
             case = replace(case, prompt_tokens=case.prompt_tokens // 8, completion_tokens=case.completion_tokens // 8)
         measurements = {"CustomGRPOTrainer": isolated(train, True, case, options.device)}
+        if case.wrapped:
+            bare = replace(case, wrapped=False)
+            measurements["CustomGRPOTrainer, bare model"] = isolated(train, True, bare, options.device)
         try:
             measurements["GRPOTrainer"] = isolated(train, False, case, options.device)
         except Exception as error:

@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .randomness import seeded
 from .upstream.layers import checkpointing_through
+from .upstream.models import has_neftune
 from .upstream.stand_ins import temporarily
 
 
@@ -28,13 +29,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Make `model` the function that it is in eval mode, in a way that a backward pass can go through."""
+def without_dropout(model: nn.Module, neftune: bool = False) -> Iterator[None]:
+    """Make `model` the function that it is in eval mode, in a way that a backward pass can go through.
+
+    With `neftune`, an embedding that NEFTune is adding noise to goes on doing so.
+    """
+    noisy = [module for module in model.modules() if neftune and module.training and has_neftune(module)]
     with evaluating(model), ExitStack() as undo:
         for module in model.modules():
             # Without gradients a layer doesn't checkpoint, so it has no use for train mode.
             if torch.is_grad_enabled() or not isinstance(module, GradientCheckpointingLayer):
-                module.training = _needs_train_mode(module, undo)
+                module.training = _needs_train_mode(module, undo) or module in noisy
         yield
 
 
@@ -67,7 +72,8 @@ class FrozenModules:
             modules = (module for part in _frozen_parts(self._model) for module in part.modules())
             self._held = [module for module in modules if not _needs_train_mode(module, self._undo)]
         for module in self._held:
-            module.training = False
+            # NEFTune's noise is there for the layers that train, and it too goes by the mode.
+            module.training = module.training and has_neftune(module)
 
     def release(self) -> None:
         """Take back every change but the modes, which the next `model.train()` resets."""

@@ -18,6 +18,7 @@ import trainersmith as ts
 from trainersmith import StepTerm, Term, losses, models
 
 import tiny
+import wrappers
 
 WORDS = ["a", "to be or", "no", "the quick brown fox", "seven", "hi there", "x y", "jumps over", "lazy dogs lie"]
 
@@ -175,6 +176,12 @@ def causal_lm(lm, **settings):
 def causal_lm_tied(lm, **settings):
     args = arguments(ts.CausalLMArguments, activation_checkpointing=True, max_grad_norm=0.5, **settings)
     return ts.CausalLMTrainer(lm(tied=True), args, **data(WORDS), processing_class=tiny.tokenizer())
+
+
+def wrapped_lm(lm, **settings):
+    args = arguments(ts.CausalLMArguments, **settings)
+    model = wrappers.OwnLoss(lm())
+    return ts.CausalLMTrainer(model, args, **data(WORDS), processing_class=tiny.tokenizer(), loss=focal)
 
 
 def causal_lm_compiled(lm, **settings):
@@ -355,6 +362,7 @@ def run(job, folder, lm=new_lm, resumes=True, **settings):
     """Train, evaluate, predict, and train again from the first checkpoint. The weights are left in `folder`."""
     trainer = job(lm, output_dir=f"{folder}/run", **settings)
     trainer.train()
+    shortcuts = trainer.fast_path_report() if hasattr(trainer, "fast_path_report") else {}
     trainer.save_model(f"{folder}/trained")
     metrics = trainer.evaluate()
     wrapper = getattr(trainer.model_wrapped, "_orig_mod", trainer.model_wrapped)
@@ -365,6 +373,7 @@ def run(job, folder, lm=new_lm, resumes=True, **settings):
         ],
         "logs": [_figures(log) for log in trainer.state.log_history if "loss" in log],
         "metrics": _figures(metrics),
+        "shortcuts": {name: shortcut.reason for name, shortcut in shortcuts.items()},
     }
     if trainer.is_deepspeed_enabled:
         result["engine"].append(wrapper.zero_optimization_stage())

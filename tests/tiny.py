@@ -86,3 +86,20 @@ def assert_same_gradient(actual, expected, tolerance=1e-4):
     scale = max(value.abs().max().item() for value in expected.values())
     assert scale > 0
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+class Lookups(torch.overrides.TorchFunctionMode):
+    """Notes the shape of each lookup in an embedding. A hook would do the same, but would change the fast path."""
+
+    def __init__(self, embedding):
+        super().__init__()
+        self.weight, self.shapes = embedding.weight, []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.nn.functional.embedding and args[1] is self.weight:
+            self.shapes.append(tuple(args[0].shape))
+        return func(*args, **(kwargs or {}))
+
+    @property
+    def positions(self):
+        return sum(rows * tokens for rows, tokens in self.shapes)

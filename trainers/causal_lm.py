@@ -14,6 +14,8 @@ from ..core.sequences.base import WEIGHT_COLUMNS, Collator, TokenFormat, new_sco
 from ..core.sequences.causal import CausalFormat
 from ..core.sequences.evaluation import TokenEvaluation
 from ..core.settings import ArgsWithDefaults
+from ..core.shortcuts.paths import FastPaths
+from ..core.shortcuts.report import Shortcut
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX, Terms
 from .arguments import LanguageArguments
@@ -31,8 +33,8 @@ class CausalLMTrainer(LossTrainer):
     """A `Trainer` for a decoder-only language model with a loss of your own. The default is the token mean of the NLL.
 
     In `loss_terms(outputs, batch)` or `loss=`, `outputs.log_probs[b, t]` is the log-probability of
-    `batch["labels"][b, t]`, so there is nothing to shift. A stock model runs without padding, and never holds the
-    logits of a whole batch.
+    `batch["labels"][b, t]`, so there is nothing to shift. The transformers model inside your module runs without
+    padding, and never holds the logits of a whole batch.
     """
 
     _settings = ArgsWithDefaults[LanguageArguments](CausalLMArguments)
@@ -52,6 +54,10 @@ class CausalLMTrainer(LossTrainer):
         """
         return self._format.generate(prompts, self._to_device, generation_kwargs)
 
+    def fast_path_report(self) -> dict[str, Shortcut]:
+        """For each shortcut, whether it was `on` when it was last needed, and if not, the `reason`."""
+        return dict(self._scorer.paths.report.shortcuts)
+
     @property
     def _format(self) -> TokenFormat:
         return CausalFormat(*self._format_parts())
@@ -62,6 +68,10 @@ class CausalLMTrainer(LossTrainer):
     @cached_property
     def _scorer(self) -> Scorer:
         return new_scorer(self._settings.fast_path, self._is_sharded)
+
+    @property
+    def _fast_paths(self) -> FastPaths:
+        return self._scorer.paths
 
     def _default_collator(self) -> Collator:
         return self._format.default_collator()

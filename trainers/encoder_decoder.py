@@ -16,6 +16,8 @@ from ..core.sequences.encoder_cache import EncoderCache
 from ..core.sequences.encoder_decoder import EncoderDecoderFormat
 from ..core.sequences.evaluation import TokenEvaluation
 from ..core.settings import ArgsWithDefaults, setting
+from ..core.shortcuts.paths import FastPaths
+from ..core.shortcuts.report import Shortcut
 from ..core.signatures import extends, overrides
 from ..core.upstream.engine import unwrap
 from ..errors import ModelError, SettingError
@@ -80,6 +82,10 @@ class EncoderDecoderTrainer(LossTrainer):
         """
         return self._format.generate(prompts, self._to_device, generation_kwargs)
 
+    def fast_path_report(self) -> dict[str, Shortcut]:
+        """For each shortcut, whether it was `on` when it was last needed, and if not, the `reason`."""
+        return dict(self._scorer.paths.report.shortcuts)
+
     @property
     def _format(self) -> EncoderDecoderFormat:
         parts = self.model, self.processing_class, self.data_collator, self._settings, self.accelerator, self._scorer
@@ -88,6 +94,10 @@ class EncoderDecoderTrainer(LossTrainer):
     @cached_property
     def _scorer(self) -> Scorer:
         return new_scorer(self._settings.fast_path, self._is_sharded)
+
+    @property
+    def _fast_paths(self) -> FastPaths:
+        return self._scorer.paths
 
     def _default_collator(self) -> Collator:
         return self._format.default_collator()

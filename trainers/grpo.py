@@ -29,6 +29,7 @@ from ..core.sampling.tokens import Completions, generate_tokens, is_encoder_deco
 from ..core.scoring.scorer import Scorer
 from ..core.sequences.base import new_scorer
 from ..core.settings import ArgsWithDefaults, SafetySettings, setting
+from ..core.shortcuts.report import Shortcut
 from ..core.signatures import by_name, extends, overrides
 from ..core.upstream.engine import inside_forward, unwrap
 from ..core.upstream.grpo import HookedGRPOTrainer
@@ -150,6 +151,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             groups=runs_of_equal_rows(*inputs.values()) if self._settings.fast_path else None,
             returns_prompt=self._settings.generate_returns_prompt,
             synced=self._synced,
+            paths=self._scorer.paths,
             **({"tokenizer": self._text_tokenizer} if self.generation_config.stop_strings else {}),
         )
         return [list(ids) for ids in self._sampled.ids]
@@ -174,6 +176,10 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         """
         terms: Terms = outputs.loss if self.loss is None else self.loss(outputs, batch)
         return terms
+
+    def fast_path_report(self) -> dict[str, Shortcut]:
+        """For each shortcut, whether it was `on` when it was last needed, and if not, the `reason`."""
+        return dict(self._scorer.paths.report.shortcuts)
 
     # ---- Advantages and a loss of the user's own ----
 
@@ -292,7 +298,8 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
                 entropies = outputs.entropy if entropy else None
                 return (outputs.log_probs, entropies, outputs.aux_loss if aux_loss else None), None
 
-        log_probs, entropies, router_loss = inside_forward(model, work)[0]
+        with self._scorer.paths.settling():
+            log_probs, entropies, router_loss = inside_forward(model, work)[0]
         return Scores(
             log_probs, entropies, log_probs.new_zeros(()) if aux_loss and router_loss is None else router_loss
         )

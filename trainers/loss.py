@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -31,6 +31,8 @@ from ..core.objective.terms import SOLE_TERM, TermLog, objective
 from ..core.randomness import seeded
 from ..core.sequences.rows import RowCounts, require_supervision
 from ..core.settings import ArgsWithDefaults
+from ..core.shortcuts.paths import FastPaths
+from ..core.shortcuts.unpadded import Unpadded
 from ..core.signatures import extends, overrides
 from ..core.upstream.engine import inside_forward, unwrap
 from ..core.upstream.trainer import Collator, HookedTrainer
@@ -155,6 +157,10 @@ class LossTrainer(HookedTrainer):
     def _new_evaluation(self, request: Request) -> Evaluation:
         return Evaluation(request)
 
+    @property
+    def _fast_paths(self) -> FastPaths | None:
+        return None
+
     def _reads_all_columns(self) -> bool:
         """Whether anything here may use a column that `forward` doesn't take."""
         if self._has_own_terms() or overrides(self, "run_model") or overrides(self, "prepare_batch"):
@@ -232,6 +238,16 @@ class LossTrainer(HookedTrainer):
         if self._step is not None:
             self._step.follow(inputs)
         return super().training_step(model, inputs, num_items_in_batch)
+
+    def compute_loss_context_manager(self) -> ExitStack:
+        stack = super().compute_loss_context_manager()
+        if (paths := self._fast_paths) is not None:
+            if torch.is_grad_enabled():
+                stack.enter_context(paths.settling())
+            if self.compute_loss_func is not None or overrides(self, "compute_loss") or overrides(self, "run_model"):
+                # These may call the model themselves.
+                stack.enter_context(Unpadded(paths, self.model_wrapped).installed())
+        return stack
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -351,6 +367,12 @@ class LossTrainer(HookedTrainer):
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Any, Any, Any]:
+        with nullcontext() if self._fast_paths is None else self._fast_paths.settling():
+            return self._predict_batch(model, inputs, prediction_loss_only, ignore_keys)
+
+    def _predict_batch(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None
     ) -> tuple[Any, Any, Any]:
         evaluation = self._evaluation or self._begin_evaluation("eval", is_prediction=True)
         batch = evaluation.begin_batch(*self._real_rows(inputs, training=False))

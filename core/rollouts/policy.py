@@ -13,7 +13,8 @@ from ...models.prompted_lm import PromptedLM
 from ..forward import model_name
 from ..sampling.forward import accepts
 from ..sampling.tokens import is_encoder_decoder
-from ..scoring.stock import why_not_stock
+from ..shortcuts.parts import find_parts
+from ..shortcuts.stock import why_not_stock
 
 
 def check_policy(model: Any, prompt: str, has_tokenizer: bool = True) -> None:
@@ -44,6 +45,9 @@ def why_trl_cannot_run(model: Any, peft_config: Any = None) -> str | None:
         return "it has virtual tokens"
     if isinstance(model, str):
         return None
+    targets = getattr(peft_config, "target_modules", None) or ()
+    if "lm_head" in targets or any(hasattr(head, "base_layer") for head in find_parts(model)[1]):
+        return "its head has an adapter"
     if isinstance(model, PromptedLM):
         return "its prompts are embeddings"
     return "it is an encoder-decoder" if is_encoder_decoder(model) else why_not_stock(model)

@@ -10,7 +10,11 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, Pr
 from transformers.modeling_outputs import CausalLMOutput
 
 from ...errors import ModelError
+from ..deferred.tensor import recipe_of
+from ..forward import forward_parameters
 from ..scoring.outputs import read_logits
+from ..shortcuts.cached import Cached
+from ..shortcuts.stock import why_not_stock
 
 
 def accepts(function: Callable[..., Any], name: str, by_name: bool = False) -> bool:
@@ -28,7 +32,7 @@ def padded_right(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """`values` and `mask` with each row's padding moved to its end."""
     order = (mask == 0).int().argsort(dim=1, stable=True)
     rows = torch.arange(len(mask), device=mask.device)[:, None]
-    return values[rows, order], mask[rows, order]
+    return values[rows.to(values.device), order.to(values.device)], mask[rows, order]
 
 
 def embed_tokens(module: Any, ids: Tensor) -> Tensor:
@@ -42,45 +46,67 @@ def embed_tokens(module: Any, ids: Tensor) -> Tensor:
     return vectors
 
 
-class Uncached:
-    """A batch of prompts, and the logits that a module gives for what follows them.
+class Sequences:
+    """A batch of prompts, and the logits that a module's forward gives for what follows them.
 
-    Padding goes last, where a causal module can't see it, so that each row gets what it would get alone whether or
-    not the module knows about positions.
+    The forward always gets each row whole. Padding goes last, where a causal module can't see it, so that each row gets
+    what it would get alone whether or not the module knows about positions.
+
+    Args:
+        cached: The shortcuts that are installed on the module. They are told how each call continues the last.
     """
 
-    def __init__(self, module: Any, inputs: Mapping[str, Tensor], encoder_decoder: bool) -> None:
-        self.module, self.encoder_decoder, self.key = module, encoder_decoder, prompt_key(inputs)
+    def __init__(self, module: Any, inputs: Mapping[str, Tensor], encoder_decoder: bool, cached: Cached | None) -> None:
+        self.module, self.encoder_decoder, self.key, self.cached = module, encoder_decoder, prompt_key(inputs), cached
         self.prompts, self.mask = inputs[self.key], inputs["attention_mask"]
         self.encoded: Any = None
+        self._real = self.mask.bool().cpu()
+        self._takes_mask = accepts(module.forward, "attention_mask")
+        self._stock_arguments = forward_parameters(module) if why_not_stock(module) is None else {}
 
-    def logits(self, rows: Tensor, new_ids: Tensor, count: int = 1) -> Tensor:
-        """The logits at the last `count` places of each prompt in `rows` followed by its `new_ids`."""
+    def logits(self, rows: Tensor, new_ids: Tensor, parents: Tensor | None = None, count: int = 1) -> Tensor:
+        """The logits at the last `count` places of each prompt in `rows` followed by its `new_ids`.
+
+        `rows` is on the host, as is `parents`, which gives for each row the row of the last call that it continues.
+        """
+        on_device = rows.to(self.mask.device)
         if self.encoder_decoder:
-            return read_logits(self.module(**self._encoder_inputs(rows), decoder_input_ids=new_ids))[:, -count:]
-
-        new = new_ids if self.key == "input_ids" else embed_tokens(self.module, new_ids).to(self.prompts.dtype)
-        mask = torch.cat([self.mask[rows], self.mask.new_ones(new_ids.shape)], dim=1)
-        values, mask = padded_right(torch.cat([self.prompts[rows], new], dim=1), mask)
-        lengths = mask.sum(dim=1).long()
-        width = int(lengths.max())
-        logits = read_logits(self.module(**self._inputs(self.module, values[:, :width], mask[:, :width])))
+            inputs = self._encoder_inputs(on_device) | {"decoder_input_ids": new_ids}
+            real, mask = torch.ones(new_ids.shape, dtype=torch.bool), None
+        else:
+            new = new_ids if self.key == "input_ids" else embed_tokens(self.module, new_ids).to(self.prompts.dtype)
+            real = torch.cat([self._real[rows], torch.ones(new_ids.shape, dtype=torch.bool)], dim=1)
+            values, real = padded_right(torch.cat([self.prompts[on_device], new], dim=1), real)
+            real = real[:, real.any(0)]
+            inputs = {self.key: values[:, : real.shape[1]]}
+            mask = real.long().to(self.mask.device)
+            inputs |= {"attention_mask": mask} if self._takes_mask else {}
         # Counted from the end, because a soft prompt adds columns in front.
-        places = (lengths - width)[:, None] + torch.arange(-count, 0, device=lengths.device)
-        return logits[torch.arange(len(rows), device=lengths.device)[:, None], places]
-
-    def _inputs(self, module: Any, values: Tensor, mask: Tensor) -> dict[str, Any]:
-        inputs = {self.key: values}
-        return inputs | {"attention_mask": mask} if accepts(module.forward, "attention_mask") else inputs
+        columns = (real.sum(1) - real.shape[1])[:, None] + torch.arange(-count, 0)
+        # Where the logits can't be deferred, this keeps a stock model from computing them for the whole prompt.
+        savings = {"logits_to_keep": -int(columns.min()), "use_cache": False}
+        inputs |= {name: value for name, value in savings.items() if name in self._stock_arguments}
+        if self.cached is not None:
+            self.cached.next_step(None if self.encoder_decoder else real, mask, parents)
+        logits = recipe_of(read_logits(self.module(**inputs)))
+        places = torch.arange(1, len(rows) + 1)[:, None] * logits.positions[1] + columns
+        return logits.rows(places.flatten()).view(*places.shape, -1)
 
     def _encoder_inputs(self, rows: Tensor) -> dict[str, Any]:
         inputs = self._inputs(self.module, self.prompts[rows], self.mask[rows])
-        if hasattr(self.module, "get_encoder") and accepts(self.module.forward, "encoder_outputs", by_name=True):
+        # Virtual tokens are added on the way to the encoder, so it can't be called directly.
+        has_virtual_tokens = getattr(getattr(self.module, "active_peft_config", None), "is_prompt_learning", False)
+        takes_outputs = "encoder_outputs" in forward_parameters(self.module) and not has_virtual_tokens
+        if takes_outputs and hasattr(self.module, "get_encoder"):
             if self.encoded is None:
                 encoder = self.module.get_encoder()
                 self.encoded = encoder(**self._inputs(encoder, self.prompts, self.mask))
             inputs["encoder_outputs"] = _take(self.encoded, rows)
         return inputs
+
+    def _inputs(self, module: Any, values: Tensor, mask: Tensor) -> dict[str, Any]:
+        inputs = {self.key: values}
+        return inputs | {"attention_mask": mask} if accepts(module.forward, "attention_mask") else inputs
 
 
 def _take(outputs: Any, rows: Tensor) -> Any:
@@ -92,20 +118,19 @@ def _take(outputs: Any, rows: Tensor) -> Any:
 
 
 class ForwardOnly(PreTrainedModel, GenerationMixin):
-    """Presents `Uncached` prompts as a transformers model, so that upstream's `generate` can continue them."""
+    """Presents `Sequences` as a transformers model, so that upstream's `generate` can continue them."""
 
-    def __init__(self, prompts: Uncached) -> None:
+    def __init__(self, prompts: Sequences) -> None:
         config = PreTrainedConfig()
         config.num_hidden_layers = 1
         super().__init__(config)
         self.prompts, self.start = prompts, 0
         # Upstream reads a model's device from its parameters.
         self.anchor = nn.Parameter(torch.empty(0, device=prompts.mask.device), requires_grad=False)
-        if isinstance(defaults := getattr(prompts.module, "generation_config", None), GenerationConfig):
-            self.generation_config = defaults
+        self._last: Tensor | None = None
 
     def generation_inputs(self, config: GenerationConfig) -> dict[str, Tensor]:
-        """What to pass to `generate`. `rows` follows each row through beams and dropping."""
+        """What to pass to `generate`. `rows` follows each row through a beam search."""
         prompts, mask = self.prompts, self.prompts.mask
         rows, ones = torch.arange(len(mask), device=mask.device), torch.ones_like(mask[:, :1])
         first_new = rows.new_zeros(1, 0)
@@ -117,7 +142,7 @@ class ForwardOnly(PreTrainedModel, GenerationMixin):
         else:
             inputs = {"inputs_embeds": prompts.prompts, "attention_mask": mask}
         if (config.num_beams or 1) > 1:
-            self.config.vocab_size = prompts.logits(rows[:1], first_new).shape[-1]
+            self.config.vocab_size = prompts.logits(rows[:1].cpu(), first_new).shape[-1]
         return inputs | {"rows": rows}
 
     def prepare_inputs_for_generation(
@@ -126,4 +151,9 @@ class ForwardOnly(PreTrainedModel, GenerationMixin):
         return {"input_ids": input_ids, "rows": rows}
 
     def forward(self, input_ids: Tensor, rows: Tensor, attention_mask: None = None, **_: Any) -> CausalLMOutput:
-        return CausalLMOutput(logits=self.prompts.logits(rows, input_ids[:, self.start :]))
+        # A beam search doesn't say which beam each one grew from, so that is found from the tokens.
+        new_ids = input_ids[:, self.start :]
+        last, self._last, parents = self._last, torch.cat([rows[:, None], new_ids], dim=1).cpu(), None
+        if last is not None and last.shape[1] + 1 == self._last.shape[1]:
+            parents = (self._last[:, None, :-1] == last).all(-1).int().argmax(1)
+        return CausalLMOutput(logits=self.prompts.logits(self._last[:, 0], new_ids, parents))

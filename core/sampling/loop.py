@@ -4,29 +4,16 @@ It is passed to `generate` as `custom_generate`, so upstream still turns the gen
 and stopping criteria. From the same seed it draws the same tokens as upstream's loop.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    DynamicCache,
-    EncoderDecoderCache,
-    GenerationConfig,
-    LogitsProcessorList,
-    MinLengthLogitsProcessor,
-    StoppingCriteriaList,
-)
-from transformers.modeling_outputs import BaseModelOutput
+from transformers import GenerationConfig, LogitsProcessorList, MinLengthLogitsProcessor, StoppingCriteriaList
 
 from ...errors import ModelError
-from ..scoring.outputs import read_logits
-from ..upstream.generation import arguments_for_next_step
-from .cache import grow_in_place
-
-_ROW_TENSORS = {"attention_mask": 2, "position_ids": 2, "inputs_embeds": 3, "rows": 1}
-_CACHES = ("cache", "past_key_values")
+from .forward import ForwardOnly
 
 
 @dataclass
@@ -55,17 +42,15 @@ class DecodingLoop:
         groups: One key a row. Rows with the same key have the same prompt.
         synced: Keep calling the model until every process has finished.
         room: The most tokens that fit after each prompt.
-        whole_batch: Never run a subset of the rows, because the model holds something for each.
     """
 
     groups: Sequence[Hashable] | None = None
     synced: bool = False
     room: Tensor | None = None
-    whole_batch: bool = False
 
     def __call__(
         self,
-        model: Any,
+        model: ForwardOnly,
         input_ids: Tensor,
         logits_processor: LogitsProcessorList,
         stopping_criteria: StoppingCriteriaList,
@@ -74,26 +59,22 @@ class DecodingLoop:
     ) -> Completions:
         batch_size, start = input_ids.shape
         device, temperature = input_ids.device, sampling_temperature(generation_config)
-        can_select = not self.whole_batch and all(_has_known_rows(*item) for item in model_kwargs.items())
         process: Any = _without_repeats(logits_processor, generation_config)
-        running = torch.arange(batch_size, device=device)
+        # The rows that are still running, and the row of the last call that each continues. Both are on the host.
+        running = torch.arange(batch_size)
+        firsts, parents = map(torch.tensor, first_of_each(range(batch_size) if self.groups is None else self.groups))
 
-        if can_select and self.groups is not None and len(set(self.groups)) < batch_size:
-            firsts, copies = (torch.tensor(rows, device=device) for rows in first_of_each(self.groups))
-            logits, model_kwargs = _step(model, input_ids[firsts], _select(model_kwargs, firsts), first=True)
-            logits, model_kwargs = logits[copies], _select(model_kwargs, copies)
-        else:
-            logits, model_kwargs = _step(model, input_ids, model_kwargs, first=True)
+        def next_logits(rows: Tensor, parents: Tensor | None) -> Tensor:
+            new_ids = input_ids[rows.to(device), model.start :]
+            return model.prompts.logits(rows, new_ids, parents)[:, 0].to(device, torch.float32)
 
-        for name in _CACHES:
-            grow_in_place(model_kwargs.get(name))
-
+        logits = next_logits(firsts, None)[parents.to(device)]
         unfinished = torch.ones(batch_size, dtype=torch.bool, device=device)
-        lengths, log_probs = torch.zeros_like(running), []
+        lengths, log_probs = torch.zeros(batch_size, dtype=torch.long, device=device), []
         while True:
             if len(running) < batch_size:
                 # Processors keep state for each row, so they always see the whole batch.
-                logits = logits.new_zeros(batch_size, logits.shape[1]).index_copy_(0, running, logits)
+                logits = logits.new_zeros(batch_size, logits.shape[1]).index_copy_(0, running.to(device), logits)
             tokens = _choose(process(input_ids, logits.clone()), generation_config.do_sample)
             scaled = logits / temperature
             log_probs.append(scaled.gather(1, tokens[:, None])[:, 0] - scaled.logsumexp(1))
@@ -103,13 +84,12 @@ class DecodingLoop:
             if self.room is not None:
                 unfinished &= lengths < self.room
 
-            remaining = int(unfinished.sum())
-            if not (_any_process(remaining, device) if self.synced else remaining):
+            keep = unfinished.cpu()[running].nonzero()[:, 0]
+            if not (_any_process(len(keep), device) if self.synced else len(keep)):
                 break
-            if can_select and 0 < remaining < len(running):
-                keep = unfinished[running].nonzero()[:, 0]
-                running, model_kwargs = running[keep], _select(model_kwargs, keep)
-            logits, model_kwargs = _step(model, input_ids[running], model_kwargs, first=False)
+            if len(keep):
+                running, parents = running[keep], parents[keep]
+            logits, parents = next_logits(running, parents), torch.arange(len(running))
 
         ends = lengths.tolist()
         return Completions(
@@ -135,19 +115,6 @@ def _without_repeats(processors: LogitsProcessorList, config: GenerationConfig) 
     )
 
 
-def _step(model: Any, input_ids: Tensor, model_kwargs: dict[str, Any], first: bool) -> tuple[Tensor, dict[str, Any]]:
-    """The logits of each row's next token, and the arguments for the step after."""
-    length = 1 if model_kwargs["use_cache"] and not first else None
-    inputs = model.prepare_inputs_for_generation(
-        input_ids, next_sequence_length=length, is_first_iteration=first, **model_kwargs
-    )
-    outputs = model(**inputs, return_dict=True)
-    model_kwargs = arguments_for_next_step(model, outputs if isinstance(outputs, Mapping) else {}, model_kwargs)
-    if model_kwargs["use_cache"] and not model.config.is_encoder_decoder:
-        model_kwargs.pop("inputs_embeds", None)
-    return read_logits(outputs)[:, -1].to(input_ids.device, torch.float32), model_kwargs
-
-
 def _choose(scores: Tensor, do_sample: bool | None) -> Tensor:
     if not do_sample:
         return scores.argmax(dim=1)
@@ -166,27 +133,3 @@ def _any_process(remaining: int, device: torch.device) -> bool:
     total = torch.tensor(remaining, device=device)
     torch.distributed.all_reduce(total)
     return bool(total)
-
-
-def _has_known_rows(name: str, value: Any) -> bool:
-    """Whether `_select` knows how to take rows of this model argument."""
-    if value is None or isinstance(value, bool | int):
-        return True
-    if name in _CACHES:
-        return type(value) in (DynamicCache, EncoderDecoderCache)
-    if name == "encoder_outputs":
-        return list(value) == ["last_hidden_state"]
-    return isinstance(value, Tensor) and value.ndim == _ROW_TENSORS.get(name)
-
-
-def _select(model_kwargs: dict[str, Any], rows: Tensor) -> dict[str, Any]:
-    """The model's arguments for `rows`. The cache is changed in place."""
-    selected = dict(model_kwargs)
-    for name, value in model_kwargs.items():
-        if isinstance(value, Tensor):
-            selected[name] = value[rows]
-        elif value is not None and name in _CACHES:
-            value.reorder_cache(rows)
-        elif value is not None and name == "encoder_outputs":
-            selected[name] = BaseModelOutput(last_hidden_state=value["last_hidden_state"][rows])
-    return selected

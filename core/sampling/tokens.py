@@ -3,31 +3,44 @@
 import copy
 import inspect
 import logging
+import math
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 from transformers.trainer_utils import unwrap_peft_model
 
 from ...errors import DataError, SettingError
 from ..modes import evaluating
 from ..positions import context_length
-from ..scoring.stock import why_not_stock
+from ..shortcuts.cached import Cached, allows_left_padding
+from ..shortcuts.call import Call
+from ..shortcuts.parts import adapter_that_mixes, find_parts, long_context_start
+from ..shortcuts.paths import FastPaths
+from ..shortcuts.report import CACHED_DECODING
+from ..shortcuts.stock import why_not_stock
 from ..upstream.engine import unwrap
 from ..upstream.generation import SelfContainedConfig
 from ..upstream.models import has_mixed_precision_forward
-from .forward import ForwardOnly, Uncached, accepts, padded_right, prompt_key
+from .forward import ForwardOnly, Sequences, accepts, padded_right, prompt_key
 from .loop import Completions as Completions
 from .loop import DecodingLoop, sampling_temperature
 from .own_generate import call_generate, through_first_eos
 
-logger = logging.getLogger(__name__)
-
-# Settings that change how upstream calls the model or what it keeps, which only its own loop honours.
-_UPSTREAM_LOOP_SETTINGS = ("cache_implementation", "prefill_chunk_size", "token_healing")
+# These say how the model is to be called, or need an encoder's input. Only a model's own `generate` honours them.
+_SETTINGS_OF_THE_MODEL = {
+    "cache_implementation": (None, "dynamic", "hybrid"),
+    "prefill_chunk_size": (None,),
+    "prompt_lookup_num_tokens": (None,),
+    "guidance_scale": (None, 1),
+    "encoder_repetition_penalty": (None, 1),
+    "encoder_no_repeat_ngram_size": (None, 0),
+}
+# The arguments of `generate` that don't reach the model.
+_LOOP_ARGUMENTS = {"tokenizer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"}
 
 
 def generate_tokens(
@@ -38,6 +51,7 @@ def generate_tokens(
     groups: Sequence[Hashable] | Tensor | None = None,
     returns_prompt: bool | None = None,
     synced: bool = False,
+    paths: FastPaths | None = None,
     **generate_kwargs: Any,
 ) -> Completions:
     """Generate one completion for each row.
@@ -51,6 +65,7 @@ def generate_tokens(
         returns_prompt: Whether the model's own `generate` returns the prompt too. By default, it is taken to if
             every row starts with its whole prompt.
         synced: Make the same number of calls on every process, as sharded parameters need.
+        paths: The trainer's shortcuts, which may be off, and which keep the report.
         **generate_kwargs: Passed to `generate`, such as `tokenizer` or `logits_processor`.
     """
     module: Any = unwrap(model)
@@ -67,25 +82,42 @@ def generate_tokens(
     inputs = {key: prompts[:, used], "attention_mask": mask[:, used]}
     loop = DecodingLoop(groups.tolist() if isinstance(groups, Tensor) else groups, synced, _room(module, mask))
 
-    with torch.no_grad(), evaluating(module):
-        base = unwrap_peft_model(module)
-        adapter = getattr(module, "active_peft_config", None)
-        if not hasattr(base, "generate"):
-            return _from_forward(module, inputs, config, loop, generate_kwargs)
-        if _innermost(base.generate) is not _innermost(GenerationMixin.generate):
-            rows = [list(range(len(mask)))] if synced or encoder_decoder else _rows_of_equal_length(mask)
-            extra = generate_kwargs | ({"synced_gpus": True} if synced else {})
-            batches = [_without_padding(inputs, some) for some in rows]
-            return _in_order(rows, call_generate(module, batches, config, returns_prompt, encoder_decoder, extra))
+    # An engine may have gathered the parameters for generation, although they are sharded in training.
+    paths = FastPaths(sharded=synced) if paths is None else replace(paths, sharded=synced)
+    with torch.inference_mode(False), torch.no_grad(), evaluating(module):
+        if not _needs_own_generate(
+            module, config, generate_kwargs, key == "input_ids" and not (synced or encoder_decoder)
+        ):
+            # The shortcuts are Python code between the model's layers, which a compiled graph would leave out.
+            with torch.compiler.set_stance("force_eager"):
+                return _from_forward(module, inputs, config, loop, generate_kwargs, paths)
+        paths.report.note(CACHED_DECODING, "the model's own generate is called, which keeps its cache as it sees fit")
+        is_one_batch = synced or encoder_decoder or _allows_left_padding(module, mask)
+        rows = [list(range(len(mask)))] if is_one_batch else _rows_of_equal_length(mask)
+        extra = generate_kwargs | ({"synced_gpus": True} if synced else {})
+        batches = [_without_padding(inputs, some) for some in rows]
+        return _in_order(rows, call_generate(module, batches, config, returns_prompt, encoder_decoder, extra))
 
-        if why_not_stock(module) is not None:
-            # A process that fell back alone would leave the others waiting.
-            completions = None if synced else _checked_with_cache(module, inputs, config, loop, generate_kwargs)
-            return completions or _from_forward(module, inputs, config, loop, generate_kwargs)
-        if adapter is not None and adapter.is_prompt_learning:
-            return _with_virtual_tokens(module, inputs, config, loop, generate_kwargs)
-        loop.whole_batch = bool(getattr(adapter, "alora_invocation_tokens", None))
-        return _generate(module, inputs, config, loop, generate_kwargs)
+
+def _needs_own_generate(module: Any, config: GenerationConfig, extra: Mapping[str, Any], peft_can: bool) -> bool:
+    base = unwrap_peft_model(module)
+    if not hasattr(base, "generate"):
+        return False
+    if _innermost(base.generate) is not _innermost(GenerationMixin.generate):
+        return True
+    # Upstream's `generate` passes the forward one token at a time, which only a stock forward is known to allow.
+    asks = any(getattr(config, name, None) not in neutral for name, neutral in _SETTINGS_OF_THE_MODEL.items())
+    # PEFT's `generate` keeps a cache for adapters that the backbone's own cache can't serve, such as prefix tuning.
+    asks = asks or not extra.keys() <= _LOOP_ARGUMENTS or (peft_can and adapter_that_mixes(module) is not None)
+    return asks and why_not_stock(module) is None
+
+
+def _allows_left_padding(module: Any, mask: Tensor) -> bool:
+    """Whether the module's own `generate` is known to give a left-padded row what it gives that row alone."""
+    if not isinstance(module, PreTrainedModel) or why_not_stock(module) or len(backbones := find_parts(module)[0]) != 1:
+        return False
+    call = Call.of(backbones[0], backbones[0].forward, (), {"input_ids": mask})
+    return allows_left_padding(call) and long_context_start(call.backbone) == math.inf
 
 
 def _innermost(method: Any) -> Any:
@@ -133,94 +165,75 @@ def with_model_defaults(config: GenerationConfig, module: Any) -> GenerationConf
     return config
 
 
-def _generate(
-    model: Any, inputs: Mapping[str, Tensor], config: GenerationConfig, loop: DecodingLoop, extra: dict[str, Any]
+def _from_forward(
+    module: Any,
+    inputs: Mapping[str, Tensor],
+    config: GenerationConfig,
+    loop: DecodingLoop,
+    extra: dict[str, Any],
+    paths: FastPaths,
 ) -> Completions:
+    """Generate through the module's forward, with a cache inside it unless that turns out to change the result."""
+    encoder_decoder, cached = is_encoder_decoder(module), Cached(paths, module, reads_tokens_only=True)
+    whole = Sequences(module, inputs, encoder_decoder, None)
+    with paths.settling():
+        try:
+            with cached.installed(within_compiled=True):
+                completions = _generate(Sequences(module, inputs, encoder_decoder, cached), config, loop, extra)
+            if cached.unvouched is None or _agrees(whole, completions, config):
+                return completions
+        except (TypeError, ValueError, RuntimeError, IndexError, AttributeError):
+            # If the fault isn't the cache's, the whole rows raise it again.
+            if cached.unvouched is None:
+                raise
+        reason = f"{cached.unvouched}, and that code gives other logits for one token at a time"
+        paths.report.say(logging.WARNING, f"Each new token runs the whole sequence, because {reason}.")
+        cached.fall_back(reason)
+        return _generate(whole, config, loop, extra)
+
+
+def _generate(prompts: Sequences, config: GenerationConfig, loop: DecodingLoop, extra: dict[str, Any]) -> Completions:
     """Upstream's `generate`, with our loop wherever that honours the whole config."""
-    plain_mode = config.get_generation_mode(extra.get("assistant_model")) in ("greedy_search", "sample")
-    if plain_mode and not any(getattr(config, name, None) for name in _UPSTREAM_LOOP_SETTINGS):
+    model, config = ForwardOnly(prompts), copy.deepcopy(config)
+    config.use_cache, config.cache_implementation, config.prefill_chunk_size = False, None, None
+    inputs = model.generation_inputs(config)
+    if config.get_generation_mode() in ("greedy_search", "sample") and not config.token_healing:
         if config.stop_strings and "tokenizer" in extra:
             # `generate` forgets its tokenizer when it is given a loop.
             stop = StopStringCriteria(extra["tokenizer"], config.stop_strings)
             extra = extra | {"stopping_criteria": StoppingCriteriaList([stop, *extra.get("stopping_criteria", [])])}
-            config = copy.deepcopy(config)
             config.stop_strings = None
         completions: Completions = model.generate(**inputs, generation_config=config, custom_generate=loop, **extra)
         return completions
 
     output = model.generate(**inputs, generation_config=config, synced_gpus=loop.synced, **extra)
-    start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
-    sequences = getattr(output, "sequences", output)
-    return Completions([through_first_eos(row, config) for row in sequences[:, start:].tolist()])
+    sequences = getattr(output, "sequences", output)[:, model.start + prompts.encoder_decoder :]
+    return Completions([through_first_eos(row, config) for row in sequences.tolist()])
 
 
-def _from_forward(
-    module: Any, inputs: Mapping[str, Tensor], config: GenerationConfig, loop: DecodingLoop, extra: dict[str, Any]
-) -> Completions:
-    adapter = ForwardOnly(Uncached(module, inputs, is_encoder_decoder(module)))
-    config = copy.deepcopy(config)
-    config.use_cache, config.cache_implementation, config.prefill_chunk_size = False, None, None
-    return _generate(adapter, adapter.generation_inputs(config), config, loop, extra)
+def _agrees(whole: Sequences, completions: Completions, config: GenerationConfig) -> bool:
+    """Whether two of the rows, run whole, give the log-probabilities that they were sampled with.
 
-
-def _with_virtual_tokens(
-    module: Any, inputs: Mapping[str, Tensor], config: GenerationConfig, loop: DecodingLoop, extra: dict[str, Any]
-) -> Completions:
-    """PEFT puts its virtual tokens in front of the padding, and can't continue an embedding prompt."""
-    if is_encoder_decoder(module) or loop.synced or prompt_key(inputs) == "inputs_embeds":
-        return _from_forward(module, inputs, config, loop, extra)
-    rows = _rows_of_equal_length(inputs["attention_mask"])
-    parts = []
-    for some in rows:
-        own_loop = DecodingLoop(room=None if loop.room is None else loop.room[some])
-        parts.append(_generate(module, _without_padding(inputs, some), config, own_loop, extra))
-    log_probs = [row for part in parts for row in part.log_probs or []]
-    return _in_order(rows, Completions([row for part in parts for row in part.ids], log_probs or None))
-
-
-def _checked_with_cache(
-    module: Any, inputs: Mapping[str, Tensor], config: GenerationConfig, loop: DecodingLoop, extra: dict[str, Any]
-) -> Completions | None:
-    """Generate through an altered forward with a cache, or return None if that isn't the function it computes whole.
-
-    The check runs on every call: an addition that starts at zero agrees at first.
+    This is checked on every call, since an addition that starts at zero agrees at first.
     """
-    mask, encoder_decoder = inputs["attention_mask"], is_encoder_decoder(module)
-    positions = {}
-    if not encoder_decoder and accepts(module.forward, "position_ids"):
-        positions["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
-    try:
-        completions = _generate(module, {**inputs, **positions}, config, loop, extra)
-    except (TypeError, ValueError, RuntimeError, IndexError, AttributeError) as error:
-        # If the fault isn't the cache's, the plain forward raises it again.
-        _say_once(f"{type(module).__name__}.forward fails with a cache ({type(error).__name__})")
-        return None
     if completions.log_probs is None:
-        return None
-
-    whole = Uncached(module, inputs, encoder_decoder)
-    start = [config.decoder_start_token_id] if encoder_decoder else []
-    lengths = [len(ids) for ids in completions.ids]
+        return False
+    start = [config.decoder_start_token_id] if whole.encoder_decoder else []
+    lengths, mask = [len(ids) for ids in completions.ids], whole.mask
     for row in {int(mask.sum(dim=1).argmin()), lengths.index(max(lengths))}:
         ids = mask.new_tensor([start + completions.ids[row]])
-        logits = whole.logits(mask.new_tensor([row]), ids[:, :-1], lengths[row])[0]
+        logits = whole.logits(torch.tensor([row]), ids[:, :-1], count=lengths[row])[0]
         expected = (logits.float() / sampling_temperature(config)).log_softmax(1).gather(1, ids[0, len(start) :, None])
         gap = (expected[:, 0] - expected.new_tensor(completions.log_probs[row])).abs().mean()
-        if not gap <= (1e-3 if is_full_precision(module, mask.device) else 0.05):
-            _say_once(f"{type(module).__name__}.forward gives other logits with a cache or padding than without")
-            return None
-    return completions
+        if not gap <= (1e-3 if is_full_precision(whole.module, mask.device) else 0.05):
+            return False
+    return True
 
 
 def is_full_precision(module: nn.Module, device: torch.device) -> bool:
     """Whether two ways to compute the module's logits should agree to rounding in fp32."""
     autocast = torch.is_autocast_enabled(device.type) or has_mixed_precision_forward(module)
     return not autocast and all(parameter.element_size() >= 4 for parameter in module.parameters())
-
-
-@cache
-def _say_once(reason: str) -> None:
-    logger.warning("%s, so each new token runs the whole sequence. This is exact, but slower.", reason)
 
 
 def _rows_of_equal_length(mask: Tensor) -> list[list[int]]:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ...errors import LossError, ModelError
-from ...losses.precision import widened
-from .head import LinearHead, chunks, plain_statistics
+from ..deferred.feature_rules import cast, elementwise
+from ..deferred.recipe import Recipe, in_chunks
+
+_EXTRAS = {"entropy", "is_top"}
 
 
 def read_logits(output: Any) -> Tensor:
@@ -33,18 +34,19 @@ def read_logits(output: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Forward:
-    """A finished forward pass, however its rows were laid out.
+    """A finished forward pass.
 
     Attributes:
-        states: One row for each position that was run: hidden states if there is a `head`, otherwise logits.
-        index: `(B, T)`, the row of `states` for each position of the input.
+        recipe: The logits, which may not have been computed.
+        columns: `(B, T)`, the column of the logits for each position of the input.
         raw: What the model returned.
+        padded: Calls the model again, where `raw` doesn't hold the true values at the padding.
     """
 
-    states: Tensor
-    index: Tensor
-    head: LinearHead | None
+    recipe: Recipe
+    columns: Tensor
     raw: Any
+    padded: Callable[[], Any] | None
 
 
 class TokenOutputs:
@@ -59,15 +61,15 @@ class TokenOutputs:
         forward: Forward,
         labels: Tensor,
         scored: Tensor,
-        sources: Tensor,
+        places: Tensor,
         temperature: float,
         usual_extras: set[str],
         rescore: Callable[[nn.Module], TokenOutputs],
     ) -> None:
-        self._forward, self._scored, self._sources, self._temperature = forward, scored, sources, temperature
+        self._forward, self._scored, self._places = forward, scored, places
         self._usual_extras, self._rescore = usual_extras, rescore
         self._statistics: dict[str, Tensor] = {}
-        self._head = None if forward.head is None else forward.head.tempered(temperature)
+        self._recipe = _tempered(forward.recipe, temperature)
         self.token_shape = labels.shape
         self._labels = self._select(labels)
 
@@ -93,10 +95,11 @@ class TokenOutputs:
 
     @cached_property
     def logits(self) -> Tensor:
-        """The model's full logits, `(B, T, vocabulary)` and not shifted. They cost what they cost under `Trainer`."""
-        forward = self._forward
-        states = forward.states[forward.index.to(forward.states.device)]
-        return states if forward.head is None else forward.head(states)
+        """The model's logits, `(B, T, vocabulary)` and not shifted."""
+        logits, columns = read_logits(self._exact), self._forward.columns
+        if logits.shape[1] == columns.shape[1] and (columns == torch.arange(columns.shape[1])).all():
+            return logits
+        return logits[torch.arange(len(columns))[:, None], columns]
 
     @property
     def aux_loss(self) -> Tensor | None:
@@ -118,18 +121,8 @@ class TokenOutputs:
                     f"map_logits got a tensor of shape {tuple(tensor.shape)}, which must start with the labels' shape, "
                     f"{tuple(self.token_shape)}."
                 )
-        sources = [self, *tensors]
-        rows = [self._select(each) if isinstance(each, Tensor) else each._states for each in sources]
-
-        def apply(*parts: Tensor) -> Tensor:
-            pairs = zip(sources, parts, strict=True)
-            return fn(*(part if isinstance(each, Tensor) else each._project(part) for each, part in pairs))
-
-        if self._head is None:
-            return self._spread(apply(*rows))
-        sizes = [c.stop - c.start for c in chunks(len(self._states), len(self._head.weight), self._states.device)]
-        pieces = zip(*(row.split(sizes) for row in rows), strict=True)
-        return self._spread(torch.cat([checkpoint(apply, *parts, use_reentrant=False) for parts in pieces]))
+        inputs = [self._select(each) if isinstance(each, Tensor) else each._rows for each in (self, *tensors)]
+        return self._spread(in_chunks(lambda *rows: (fn(*rows),), inputs)[0])
 
     def under(self, model: nn.Module) -> TokenOutputs:
         """The outputs of another model, such as a teacher, for the same batch. They carry no gradient."""
@@ -149,6 +142,8 @@ class TokenOutputs:
 
     def _raw(self, name: str) -> Any:
         raw = self._forward.raw
+        if name not in ("loss", "aux_loss") and isinstance(raw, Mapping) and name in raw:
+            raw = self._exact
         if isinstance(raw, Mapping):
             return raw.get(name)
         if name == "loss" and isinstance(raw, tuple | list) and not hasattr(raw, name):
@@ -157,23 +152,19 @@ class TokenOutputs:
         return None if isinstance(raw, Tensor) else getattr(raw, name, None)
 
     @cached_property
-    def _states(self) -> Tensor:
-        return self._forward.states.index_select(0, self._sources)
+    def _exact(self) -> Any:
+        return self._forward.raw if self._forward.padded is None else self._forward.padded()
 
-    def _project(self, states: Tensor) -> Tensor:
-        if self._head is None:
-            return widened(states) if self._temperature == 1 else widened(states) / self._temperature
-        return self._head(states)
+    @property
+    def _rows(self) -> tuple[Recipe, Tensor]:
+        return self._recipe, self._places
 
     def _statistic(self, name: str) -> Tensor:
         if name not in self._statistics:
             # A loss reads the same things at every step, so one pass can compute them all. The first computes
             # everything: a second pass would round the gradient differently, and a resumed run would show it.
-            extras = {name, *(self._usual_extras or ("entropy", "is_top"))}
-            if self._head is None:
-                values = plain_statistics(self._project(self._states), self._labels, extras)
-            else:
-                values = self._head.statistics(self._states, self._labels, extras)
+            extras = {name, *(self._usual_extras or _EXTRAS)} & _EXTRAS
+            values = self._recipe.statistics(self._places, self._labels, sorted(extras))
             self._statistics = values | self._statistics
         self._usual_extras.add(name)
         return self._spread(self._statistics[name])
@@ -184,3 +175,13 @@ class TokenOutputs:
     def _spread(self, values: Tensor) -> Tensor:
         spread = values.new_zeros(self.token_shape.numel(), *values.shape[1:]).index_copy(0, self._scored, values)
         return spread.view(*self.token_shape, *values.shape[1:])
+
+
+def _tempered(logits: Recipe, temperature: float) -> Recipe:
+    """The logits in at least single precision, divided by the temperature."""
+    with torch.enable_grad():
+        result = cast(Tensor.to, logits, torch.promote_types(logits.sample.dtype, torch.float32))
+        result = result if temperature == 1 else elementwise(Tensor.div, result, temperature)
+    assert result is not None
+    # Logits that are in memory already gain nothing from chunks.
+    return result if logits.widest else replace(result, widest=0)

@@ -158,7 +158,7 @@ class TokenFormat(ABC):
                 module, inputs = self.generation_inputs(model, batch)
                 synced = shards_parameters(self.accelerator, self.model)
                 tokens = generate_within_context(
-                    module, inputs, config, self.continues_prompt, synced=synced, **options
+                    module, inputs, config, self.continues_prompt, synced=synced, paths=self.scorer.paths, **options
                 )
             return None, tokens
 
@@ -166,6 +166,4 @@ class TokenFormat(ABC):
 
 
 def new_scorer(fast_path: bool, is_sharded: bool) -> Scorer:
-    if not fast_path:
-        return Scorer("fast_path is off")
-    return Scorer("the parameters are sharded over the processes" if is_sharded else None)
+    return Scorer(None if fast_path else "fast_path is off", is_sharded)

@@ -14,7 +14,7 @@ from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
 from ..forward import forward_parameters
 from ..positions import context_length
-from ..scoring.stock import why_not_stock
+from ..shortcuts.stock import why_not_stock
 from ..upstream.engine import unwrap
 from .base import Collator, ModelInputs, TokenFormat
 from .rows import prompt_row

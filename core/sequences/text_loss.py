@@ -64,7 +64,7 @@ def _sample(
     with tokens.accelerator.autocast():
         # The estimator needs draws from the model's own distribution: no top-p or penalty from its config.
         return generate_within_context(
-            unwrap(model), prompts, config, True, groups, model_defaults=False, synced=synced
+            unwrap(model), prompts, config, True, groups, model_defaults=False, synced=synced, paths=tokens.scorer.paths
         )
 
 

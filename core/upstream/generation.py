@@ -11,11 +11,3 @@ class SelfContainedConfig(GenerationConfig):
     def update(self, defaults_only: bool = False, allow_custom_entries: bool = False, **kwargs: Any) -> Any:
         # `generate` sets both flags only when it merges the model's config.
         return {} if defaults_only and allow_custom_entries else super().update(defaults_only, **kwargs)  # type: ignore[no-untyped-call]
-
-
-def arguments_for_next_step(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The model's arguments with the cache from `outputs`, and the mask and positions one token longer."""
-    updated: dict[str, Any] = model._update_model_kwargs_for_generation(
-        outputs, model_kwargs, model.config.is_encoder_decoder
-    )
-    return updated

@@ -8,12 +8,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.trainer_utils import denumpify_detensorize
 from trl.models.utils import unwrap_model_for_generation
 from trl.trainer.grpo_trainer import GRPOTrainer
@@ -83,6 +85,9 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
                 # TRL replaces the forward with one that bypasses the model's own.
                 base = model.get_base_model() if hasattr(model, "get_base_model") else model
                 stack.enter_context(temporarily(base, forward=base.forward))
+                # For the same reason it refuses an adapter on the head, which the model's own forward does run.
+                if isinstance(base, PreTrainedModel):
+                    stack.enter_context(temporarily(base, get_output_embeddings=partial(_head_without_adapter, base)))
             super().__init__(**given | {"train_dataset": dataset_for_trl(dataset)})
         refuse_fsdp1(self.accelerator)
         if isinstance(model, str):
@@ -294,7 +299,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
                 model = stack.enter_context(model.swapped_in())
             if model is self.model and self._is_sharded:
                 model = self.model_wrapped
-            stack.enter_context(without_dropout(model))
+            stack.enter_context(without_dropout(model, neftune=torch.is_grad_enabled()))
 
             if any(value is not None for value in extras.values()) or self.args.cast_lm_head_to_fp32:
                 self._require_stock("images, or vLLM's candidate sets")
@@ -313,7 +318,8 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
             # The backward pass may run checkpointed code again. Until it starts, TRL reads `model.training`.
             enter = self._until_backward_ends.enter_context
             scores.log_probs.register_hook(lambda _: enter(without_dropout(model)))
-        if self._micro_batch is not None and compute_entropy:
+        # NEFTune's noise is in the loss alone, so with it there is a gap by design.
+        if self._micro_batch is not None and compute_entropy and self.neftune_noise_alpha is None:
             gap = self._gap.measure(self._micro_batch, scores.log_probs, self.model, self.accelerator, self.use_vllm)
             if gap is not None:
                 self._metrics["train" if self.model.training else "eval"]["logprob_gap"].append(gap)
@@ -365,3 +371,8 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         with as_transformers_model(self.model):
             super().create_model_card(*args, **kwargs)
+
+
+def _head_without_adapter(model: PreTrainedModel) -> Any:
+    head = type(model).get_output_embeddings(model)
+    return getattr(head, "base_layer", head)

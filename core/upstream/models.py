@@ -1,11 +1,12 @@
 """What the fast paths need to know about a module, and can learn only from private attributes."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
-import torch
 from torch import nn
 
 
@@ -36,11 +37,16 @@ def has_mixed_precision_forward(module: nn.Module) -> bool:
     return "_original_forward" in vars(module)
 
 
+def has_neftune(module: nn.Module) -> bool:
+    """Whether `Trainer` has put NEFTune's hook on this embedding. The hook adds noise only in train mode."""
+    return "neftune_noise_alpha" in vars(module)
+
+
 def replaced_forward(module: nn.Module) -> Callable[..., Any] | None:
     """The function that was assigned to this module in place of its class's forward, or None."""
     attributes = vars(module)
     # On a GPU, transformers by default swaps some layers for hub kernels of the same function.
-    own = None if "_kernel_repo" in attributes else attributes.get("forward")
+    own = None if "_kernel_repo" in attributes else _own_forward(module)
     if own is not None and home_of(own).startswith("accelerate.utils"):
         own = attributes.get("_original_forward")
     return None if getattr(own, "__func__", None) is type(module).forward else own
@@ -51,14 +57,49 @@ def home_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
-def as_plain_tensors() -> AbstractContextManager[Any]:
-    """Within this, a tensor subclass's `__torch_function__` isn't called."""
-    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
-    return context
-
-
 def loaded_from(model: nn.Module) -> Path | None:
     """The folder that `from_pretrained` of transformers or diffusers read the model from."""
     config = getattr(model, "config", None)
     name = config.get("_name_or_path") if isinstance(config, dict) else getattr(config, "name_or_path", None)
     return Path(name) if name and isinstance(name, str | Path) and Path(name).is_dir() else None
+
+
+def compiler_of(module: nn.Module) -> tuple[nn.Module, Callable[..., Any] | None]:
+    """The module that `torch.compile` wrapped, and a function that compiles with the same settings."""
+    if "_orig_mod" not in module._modules:
+        return module, None
+    compiled: Any = module
+    return compiled._orig_mod, compiled.dynamo_ctx
+
+
+class _Interception:
+    """Stands in for a module's forward, and hands that forward and its arguments to `handler`."""
+
+    def __init__(self, module: nn.Module, handler: Callable[..., Any]) -> None:
+        self.module, self.handler, self.own = module, handler, _own_forward(module)
+        self.__wrapped__ = self.own or MethodType(type(module).forward, module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.handler(self.module, self.__wrapped__, args, kwargs)
+
+    def __reduce__(self) -> Any:
+        # A copy of the model that is taken meanwhile must run its own weights.
+        return partial, (self.own,) if self.own else (type(self.module).forward, self.module)
+
+
+@contextmanager
+def intercepted(module: nn.Module, handler: Callable[..., Any]) -> Iterator[None]:
+    """For the length of a block, a call of `module` runs `handler(module, forward, args, kwargs)` between its hooks."""
+    before = vars(module).get("forward")
+    vars(module)["forward"] = ours = _Interception(module, handler)
+    try:
+        yield
+    finally:
+        if vars(module).get("forward") is ours:
+            del vars(module)["forward"]
+            vars(module).update({} if before is None else {"forward": before})
+
+
+def _own_forward(module: nn.Module) -> Callable[..., Any] | None:
+    own = vars(module).get("forward")
+    return own.own if isinstance(own, _Interception) else own

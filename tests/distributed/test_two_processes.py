@@ -20,6 +20,7 @@ LANGUAGE = [
     "causal_lm",
     "causal_lm_tied",
     "causal_lm_step_term",
+    "wrapped_lm",
     "embeds",
     "grpo",
     "grpo_own_loss",
@@ -117,6 +118,8 @@ def test_two_processes_train_and_evaluate_like_one(engine, job, two):
             # TRL logs means of micro-batch means, and DeepSpeed reports a skipped step's norm as infinite.
             left_out = dict.fromkeys(["kl", "entropy", *["grad_norm"] * ("skipped_steps" in log)], 0)
             assert log | left_out == pytest.approx(expected_log | left_out, rel=1e-3, abs=1e-6, nan_ok=True)
+        if job in ("causal_lm_tied", "grpo"):
+            assert result["shortcuts"] == expected["shortcuts"]
         if "predictions" in expected:
             np.testing.assert_allclose(result["predictions"], expected["predictions"], atol=1e-5)
 

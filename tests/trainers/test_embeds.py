@@ -133,11 +133,11 @@ def test_a_step_is_the_gradient_of_the_rows_taken_alone(case):
     tiny.assert_same_gradient(tiny.trained_gradient(trainer_for(model, data, settings=settings)), expected)
 
 
-def test_a_stock_language_model_takes_the_fast_path(caplog):
-    trainer_for(frozen(), settings={"bf16": True}).train()
-    assert "plain path" not in caplog.text
-    trainer_for(Biased(), settings={"bf16": True}).train()
-    assert "plain path" in caplog.text
+@pytest.mark.parametrize("build", [frozen, Biased])
+def test_a_stock_language_model_and_a_subclass_take_the_fast_path(build):
+    trainer = trainer_for(build(), settings={"bf16": True})
+    trainer.train()
+    assert trainer.fast_path_report()["packing"] and trainer.fast_path_report()["light_head"]
 
 
 def test_an_override_of_embed_prompt_reads_any_column_and_pads_on_any_side():

@@ -209,13 +209,12 @@ def test_a_stop_string_ends_a_row():
     assert len({len(ids) for ids in completions.ids}) > 1
 
 
-def test_a_prompt_runs_once_and_finished_rows_are_dropped(monkeypatch):
-    model, shapes = tiny.lm(), []
-    embedding = torch.nn.functional.embedding
-    monkeypatch.setattr(
-        nn.functional, "embedding", lambda ids, *args: shapes.append(ids.shape) or embedding(ids, *args)
-    )
-    lengths = [len(ids) for ids in generate_tokens(model, left_padded(), config(), groups=GROUPS).ids]
+def test_a_prompt_runs_once_and_finished_rows_are_dropped():
+    model = tiny.lm()
+    generate_tokens(model, left_padded(), config())  # the first call probes the model
+    with tiny.Lookups(model.get_input_embeddings()) as lookups:
+        lengths = [len(ids) for ids in generate_tokens(model, left_padded(), config(), groups=GROUPS).ids]
+    shapes = lookups.shapes
     assert min(lengths) < max(lengths)
     assert shapes == [(4, 5)] + [(sum(length > step for length in lengths), 1) for step in range(1, max(lengths))]
 

@@ -1,5 +1,4 @@
 import gc
-import logging
 
 import peft
 import pytest
@@ -7,8 +6,9 @@ import torch
 from torch import nn
 from transformers import LlamaForCausalLM
 
-from trainersmith.core.scoring import head, layouts, packed_attention, packing
+from trainersmith.core.deferred import head
 from trainersmith.core.scoring.scorer import Scorer
+from trainersmith.core.shortcuts import packed_attention, packing
 
 import tiny
 
@@ -33,10 +33,9 @@ FAMILIES = {
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    """Several chunks, packs and groups, even in a tiny batch."""
+    """Several chunks and groups, even in a tiny batch."""
     monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 4 * tiny.VOCAB * 5)
-    monkeypatch.setitem(layouts.CALL_COST, "cpu", 2)
-    monkeypatch.setattr(packing, "PACK_TOKENS", 24)
+    monkeypatch.setitem(packing.CALL_COST, "cpu", 2)
 
 
 def rollouts():
@@ -74,7 +73,7 @@ def objective_by_hand(model, temperature=0.7):
 
 
 def check(model, scorer=None, shared=True, tolerance=1e-4):
-    """Compare the gradient with the one from each row alone, and return how many positions the model embedded."""
+    """Compare the gradient with the one from each row alone."""
     expected = tiny.gradient_of(objective_by_hand, model)
     inputs, labels, groups = rollouts()
     scorer = scorer or Scorer()
@@ -87,7 +86,16 @@ def check(model, scorer=None, shared=True, tolerance=1e-4):
 
 
 def is_chunked(outputs):
-    return outputs._forward.head is not None
+    return outputs._forward.recipe.widest > 0
+
+
+def positions_run(model, shared):
+    """How many positions one call sends through the embedding."""
+    scorer, (inputs, labels, groups) = Scorer(), rollouts()
+    scorer(model, inputs, labels)
+    with tiny.Lookups(model.get_input_embeddings()) as lookups:
+        objective(scorer(model, inputs, labels, groups=groups if shared else None))
+    return lookups.positions
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -98,8 +106,9 @@ def test_the_fast_path_gives_each_familys_own_gradient(family):
 
     assert is_chunked(outputs)
     real_tokens, repeated_prompts = 40, 14
-    assert (len(outputs._forward.states) == real_tokens - repeated_prompts) == packs
-    assert len(check(model, shared=False)._forward.states) <= real_tokens + (0 if packs else 2)
+    assert (positions_run(model, shared=True) == real_tokens - repeated_prompts) == packs
+    check(model, shared=False)
+    assert positions_run(model, shared=False) <= real_tokens + (0 if packs else 2)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
@@ -110,7 +119,8 @@ def test_the_plain_path_gives_the_same_gradient(family):
 @pytest.mark.parametrize("shared", [False, True])
 def test_attention_batched_as_on_an_accelerator_gives_the_same_gradient(shared, monkeypatch):
     monkeypatch.setattr(packed_attention, "ONE_BY_ONE_DEVICES", set())
-    assert len(check(tiny.lm(num_key_value_heads=1), shared=shared)._forward.states) == (26 if shared else 40)
+    check(model := tiny.lm(num_key_value_heads=1), shared=shared)
+    assert positions_run(model, shared) == (26 if shared else 40)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -122,18 +132,18 @@ def test_activation_checkpointing_changes_nothing(family, reentrant):
 
 
 @pytest.mark.parametrize(
-    ("config", "chunked"),
+    "config",
     [
-        (peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False), True),
-        (peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, target_modules=["lm_head"]), False),
-        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), True),
-        (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), True),
+        peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False),
+        peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, target_modules=["lm_head"]),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
     ],
     ids=["lora", "lora on the head", "prompt", "prefix"],
 )
-def test_adapters_get_their_gradient_and_the_frozen_head_none(config, chunked):
+def test_adapters_get_their_gradient_and_the_frozen_head_none(config):
     model = peft.get_peft_model(tiny.lm(), config)
-    assert is_chunked(check(model)) == chunked
+    assert is_chunked(check(model))
     assert all(p.grad is None for p in model.parameters() if not p.requires_grad)
 
 
@@ -164,10 +174,8 @@ def with_hook():
 
 
 @pytest.mark.parametrize("build", [lambda: BiasedLlama(tiny.lm_config()), Positional, with_hook])
-def test_a_forward_that_the_user_wrote_is_the_one_that_runs(build, caplog):
-    with caplog.at_level(logging.INFO, "trainersmith"):
-        assert not is_chunked(check(build()))
-    assert sum("plain path" in record.message for record in caplog.records) == 1
+def test_a_forward_that_the_user_wrote_is_the_one_that_runs(build):
+    assert is_chunked(check(build())) == (build is not with_hook)
 
 
 def test_a_forward_replaced_after_the_first_step_runs():
@@ -226,7 +234,7 @@ def test_mixed_precision_stays_close_and_gives_single_precision():
         outputs = Scorer()(model, inputs, labels)
     objective(outputs).backward()
 
-    assert outputs._forward.head.dtype == torch.bfloat16
+    assert outputs._forward.recipe.head.dtype == torch.bfloat16
     assert outputs.log_probs.dtype == torch.float32
     tiny.assert_same_gradient({name: p.grad for name, p in model.named_parameters()}, expected, 5e-2)
 

@@ -1,5 +1,6 @@
 """Attention over a pack that never looks at the blocks between its rows."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
-from ..upstream.models import as_plain_tensors
+from ..deferred.rules import METADATA
+from ..upstream.subclasses import as_plain_tensors
 from .packing import Pack
 
 # Elsewhere a kernel launch costs more than some padding, so the segments are batched.
@@ -28,8 +30,8 @@ class _Batch(NamedTuple):
 class PackedMask(Tensor):
     """A pack's attention mask, which makes `scaled_dot_product_attention` skip the blocks that it hides.
 
-    It is an ordinary dense mask to every other operation. Being an argument of each layer, it still applies when
-    activation checkpointing runs the layer again, and nothing in the model has to be changed.
+    Its square of values is built only if another operation reads it. Being an argument of each layer, it still applies
+    when activation checkpointing runs the layer again, and nothing in the model has to be changed.
     """
 
     pack: Pack
@@ -37,24 +39,37 @@ class PackedMask(Tensor):
 
     @classmethod
     def of(cls, pack: Pack, device: torch.device) -> "PackedMask":
-        sizes = torch.tensor(pack.sizes)
-        parents = torch.tensor([-1 if segment.parent is None else segment.parent for segment in pack.segments])
-        own, parent = (each.repeat_interleave(sizes).to(device) for each in (torch.arange(len(sizes)), parents))
-        mask = (own[:, None] == own).logical_or_(parent[:, None] == own).tril_()[None, None].as_subclass(cls)
+        tokens = sum(pack.sizes)
+        mask = torch.zeros((), dtype=torch.bool, device=device).expand(1, 1, tokens, tokens).as_subclass(cls)
         mask.pack, mask.batches = pack, None if device.type in ONE_BY_ONE_DEVICES else _batches(pack, device)
         return mask
+
+    @cached_property
+    def dense(self) -> Tensor:
+        sizes = torch.tensor(self.pack.sizes)
+        parents = torch.tensor([-1 if segment.parent is None else segment.parent for segment in self.pack.segments])
+        own, parent = (each.repeat_interleave(sizes).to(self.device) for each in (torch.arange(len(sizes)), parents))
+        return (own[:, None] == own).logical_or_(parent[:, None] == own).tril_()[None, None]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         with as_plain_tensors():
-            if func is not F.scaled_dot_product_attention or not isinstance(kwargs.get("attn_mask"), cls):
+            if func in METADATA:
                 return func(*args, **kwargs)
+            if func is not F.scaled_dot_product_attention or not isinstance(kwargs.get("attn_mask"), cls):
+                return func(*_dense(args), **dict(zip(kwargs, _dense(list(kwargs.values())), strict=True)))
             mask = kwargs.pop("attn_mask")
             kwargs.pop("is_causal", None)
             if mask.batches is None:
                 return _attend_one_by_one(mask.pack, *args, **kwargs)
             return _attend_in_batches(*mask.batches, *args, **kwargs)
+
+
+def _dense(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_dense, value))
+    return value.dense if isinstance(value, PackedMask) else value
 
 
 def _attend_one_by_one(pack: Pack, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:

@@ -17,11 +17,12 @@ class _GrowingLayer(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         assert self.keys is not None and self.values is not None
-        self.keys, self.values = _appended(self.keys, key_states), _appended(self.values, value_states)
+        self.keys, self.values = appended(self.keys, key_states), appended(self.values, value_states)
         return self.keys, self.values
 
 
-def _appended(old: Tensor, new: Tensor) -> Tensor:
+def appended(old: Tensor, new: Tensor) -> Tensor:
+    """`old` and `new` joined along their last dimension but one, in a buffer with room for more."""
     used, length = old.shape[-2], old.shape[-2] + new.shape[-2]
     buffer = getattr(old, "buffer", None)
     # Selecting rows makes a new tensor, which has no buffer.

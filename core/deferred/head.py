@@ -1,13 +1,13 @@
 """The vocabulary projection, a chunk of positions at a time."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...losses.precision import widened
 
@@ -16,6 +16,8 @@ CHUNK_BYTES = {"cpu": 2**27}
 ACCELERATOR_CHUNK_BYTES = 2**29
 # These chunks wait for the backward pass. The others are computed again there, which costs a fourth matrix product.
 KEPT_CHUNKS = 2
+# Its exponential is 0. It stands in for the -inf of a token that is ruled out, so that 0 · inf never arises.
+_LEAST_LOG_PROB = -1e4
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,13 @@ class LinearHead:
     def tempered(self, temperature: float) -> "LinearHead":
         cap = None if self.cap is None else self.cap / temperature
         return LinearHead(self.weight, self.bias, self.dtype, self.scale / temperature, cap)
+
+    def is_same(self, other: "LinearHead") -> bool:
+        return (
+            self.weight is other.weight
+            and self.bias is other.bias
+            and (self.scale, self.cap) == (other.scale, other.cap)
+        )
 
     def __call__(self, hidden: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(self.dtype)
@@ -56,8 +65,7 @@ def plain_statistics(logits: Tensor, labels: Tensor, extras: Collection[str]) ->
     logsumexp = logits.logsumexp(-1)
     values = {"log_probs": _pick(logits, labels) - logsumexp, "logsumexp": logsumexp}
     if "entropy" in extras:
-        # A token that the model rules out with -inf adds nothing, rather than 0 · inf.
-        log_probs = logits.log_softmax(-1).clamp(min=torch.finfo(logits.dtype).min)
+        log_probs = logits.log_softmax(-1).clamp(min=_LEAST_LOG_PROB)
         values["entropy"] = -(log_probs.exp() * log_probs).sum(-1)
     if "is_top" in extras:
         values["is_top"] = logits.argmax(-1) == labels
@@ -99,22 +107,23 @@ class _Statistics(torch.autograd.Function):
             parts[0].append(_pick(log_probs, labels[chunk]))
             parts[1].append(label_logits - parts[0][-1])
             if "entropy" in extras:
-                parts[2].append(-log_probs.exp().mul_(log_probs).sum(-1))
+                parts[2].append(-log_probs.exp().mul_(log_probs.clamp_(min=_LEAST_LOG_PROB)).sum(-1))
             if "is_top" in extras:
                 parts[3].append(log_probs.argmax(-1) == labels[chunk])
             if keep and index >= len(ctx.chunks) - KEPT_CHUNKS:
                 ctx.kept[index] = log_probs
             del logits, log_probs
         values = tuple(torch.cat(part) if part else None for part in parts)
-        ctx.save_for_backward(hidden, weight, labels, values[1], values[2])
+        ctx.save_for_backward(hidden, weight, bias, labels, values[1], values[2])
         ctx.set_materialize_grads(False)
         return values
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, logsumexp, entropy = ctx.saved_tensors
+        hidden, weight, bias, labels, logsumexp, entropy = ctx.saved_tensors
         head: LinearHead = ctx.head
+        if torch.is_grad_enabled():
+            return *_differentiable_gradients(head, [hidden, weight, bias], labels, grads), None, None, None, None
         d_label, d_logsumexp = (torch.zeros_like(logsumexp) if grad is None else grad for grad in grads[:2])
         d_entropy = grads[2]
         d_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
@@ -132,7 +141,8 @@ class _Statistics(torch.autograd.Function):
             # ∂log p_y = onehot − p,  ∂logsumexp = p,  ∂entropy = −p · (log p + entropy)
             factor = (d_logsumexp[chunk] - d_label[chunk])[:, None] * head.scale
             if d_entropy is not None:
-                factor = (log_probs + entropy[chunk, None]).mul_(-head.scale * d_entropy[chunk, None]).add_(factor)
+                surprise = (log_probs + entropy[chunk, None]).clamp_(min=_LEAST_LOG_PROB)
+                factor = surprise.mul_(-head.scale * d_entropy[chunk, None]).add_(factor)
             d_logits = log_probs.exp_().mul_(factor)
             d_logits.scatter_add_(-1, labels[chunk, None], head.scale * d_label[chunk, None])
             if slope is not None:
@@ -147,6 +157,19 @@ class _Statistics(torch.autograd.Function):
                 d_weight = _add_product(d_weight, d_logits.T, hidden[chunk].to(head.dtype))
             del log_probs, d_logits, factor, slope
         return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), d_bias, None, None, None, None
+
+
+def _differentiable_gradients(
+    head: LinearHead, inputs: list[Any], labels: Tensor, grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """The backward pass for `create_graph=True`, by plain autograd on whole logits."""
+    # Through a view, a tied weight gets only this use's gradient, and not its use in `hidden` as well.
+    inputs = [None if each is None else each.view_as(each) for each in inputs]
+    values = plain_statistics(replace(head, weight=inputs[1], bias=inputs[2])(inputs[0]), labels, ["entropy"])
+    total = sum((value * grad).sum() for value, grad in zip(values.values(), grads, strict=False) if grad is not None)
+    wanted = [each is not None and each.requires_grad for each in inputs]
+    found = iter(torch.autograd.grad(total, list(compress(inputs, wanted)), create_graph=True))  # type: ignore[arg-type]
+    return [next(found) if want else None for want in wanted]
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

@@ -1,0 +1,112 @@
+"""A cache inside the backbone, for a caller that passes each row's whole sequence at every step.
+
+The cache is used only where this call's tokens extend the last call's by one. Anything else is computed afresh, so a
+caller that changes earlier inputs gets what it would get without a cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .call import Call, argument_names
+from .growing_cache import appended, grow_in_place
+from .states import Key, Piece
+
+
+@dataclass
+class Cohort:
+    """Rows that share a cache, in which they are padded on the left.
+
+    Attributes:
+        rows: Their numbers in the caller's batch.
+        seen: Their arguments so far, in the cache's layout.
+        states: Their outputs so far, in the same layout.
+    """
+
+    rows: Tensor
+    lengths: Tensor
+    seen: Call
+    cache: Any
+    output: Any
+    states: dict[Key, Tensor]
+
+    @classmethod
+    def start(cls, call: Call, rows: Tensor, lengths: Tensor, explicit_positions: bool) -> Cohort:
+        aligned = _aligned(call, rows, lengths, int(lengths.max()), explicit_positions)
+        output = aligned.run(use_cache=True)
+        grow_in_place(cache := output[call.cache_name])
+        return cls(rows, lengths, aligned, cache, output, aligned.states(output))
+
+    def extended(self, call: Call, rows: Tensor, lengths: Tensor, parents: Tensor) -> Cohort | None:
+        """The cohort after `call`, whose `rows` continue the last call's `parents`. None if they don't."""
+        matches = parents[:, None] == self.rows
+        own = matches.int().argmax(1)
+        if not matches.any(1).all() or not torch.equal(lengths, self.lengths[own] + 1):
+            return None
+        aligned = _aligned(call, rows, lengths, self.seen.shape[1] + 1, "position_ids" in self.seen.tokens)
+        if [each.keys() for each in (aligned.tokens, aligned.rows)] != [self.seen.tokens.keys(), self.seen.rows.keys()]:
+            return None
+        moved, on_device = not torch.equal(own, torch.arange(len(self.rows))), own.to(call.prompt.device)
+        pairs = [(aligned.tokens[name][:, :-1], each) for name, each in self.seen.tokens.items()]
+        pairs += [(aligned.rows[name], each) for name, each in self.seen.rows.items()]
+        if aligned.flags != self.seen.flags or not all(torch.equal(a, b[on_device] if moved else b) for a, b in pairs):
+            return None
+
+        cache, states = self.cache, self.states
+        if moved:
+            cache, states = _rows_of(cache, on_device), {key: each[on_device] for key, each in states.items()}
+        last = replace(aligned, tokens={name: each[:, -1:] for name, each in aligned.tokens.items()})
+        output = last.run(use_cache=True, **{str(call.cache_name): cache})
+        states = {key: appended(states[key], each) for key, each in last.states(output).items()}
+        return Cohort(rows, lengths, aligned, output[call.cache_name], output, states)
+
+    def piece(self, call: Call) -> Piece:
+        width, columns = self.seen.shape[1], torch.arange(call.shape[1])
+        places = (torch.arange(1, len(self.rows) + 1) * width - self.lengths)[:, None] + columns
+        index = torch.full(call.shape, -1)
+        index[self.rows] = places.masked_fill(columns >= self.lengths[:, None], -1)
+        output = type(self.output)(**{name: value for name, value in self.output.items() if name != call.cache_name})
+        return Piece(output, self.states, index)
+
+
+def decode(
+    call: Call, lengths: Tensor, kinds: Tensor, before: Sequence[Cohort], parents: Tensor | None, left_padding: bool
+) -> tuple[list[Cohort], bool]:
+    """Run one step: the new cohorts, and whether each continued one of those `before`.
+
+    Args:
+        lengths: The number of tokens in each row, which is padded on the right.
+        kinds: A number for each row. Rows with the same one form a cohort.
+        parents: For each row, the row of the last call that it should continue.
+        left_padding: Whether the backbone gives a left-padded row what it gives that row alone.
+    """
+    cohorts, unused, reused = [], list(before), True
+    explicit_positions = left_padding and "position_ids" in argument_names(call.backbone)
+    for kind in kinds.unique():
+        rows, cohort = (kinds == kind).nonzero()[:, 0], None
+        for place, earlier in enumerate(unused if parents is not None else ()):
+            if parents is not None and (cohort := earlier.extended(call, rows, lengths[rows], parents[rows])):
+                del unused[place]
+                break
+        reused = reused and cohort is not None
+        cohorts.append(cohort or Cohort.start(call, rows, lengths[rows], explicit_positions))
+    return cohorts, reused
+
+
+def _aligned(call: Call, rows: Tensor, lengths: Tensor, width: int, explicit_positions: bool) -> Call:
+    columns = torch.arange(width) - (width - lengths)[:, None]
+    # Without padding and without a mask, attention takes its fastest kernel.
+    mask = None if (lengths == width).all() else columns >= 0
+    return (call.with_positions() if explicit_positions else call).at(rows[:, None], columns.clamp(min=0), mask)
+
+
+def _rows_of(cache: Any, rows: Tensor) -> Any:
+    if isinstance(cache, list):
+        return [each[rows] for each in cache]
+    cache.reorder_cache(rows)
+    return cache

@@ -1,0 +1,103 @@
+"""Ways to run a backbone on less than the padded batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ..upstream.models import has_neftune
+from .call import Call
+from .packed_attention import PackedMask
+from .packing import Pack
+from .states import Piece
+
+
+def run_as_given(call: Call, real: Tensor) -> Piece:
+    """The padded call. Its index leaves the padding out all the same, so that a reader of the padding is noticed."""
+    output = call.run()
+    return Piece(output, call.states(output), torch.arange(real.numel()).view_as(real).masked_fill(~real, -1))
+
+
+def run_packed(call: Call, pack: Pack) -> Piece:
+    """The pack as one row, in which each token keeps the position id that it has in the batch."""
+    sources, width = pack.sources(call.shape[1])[None], call.shape[1]
+    packed = call.with_positions().at(sources // width, sources % width, None)
+    with _noise_as_when_padded(call, sources // width, sources % width):
+        output = packed.run(attention_mask=PackedMask.of(pack, call.prompt.device), **_no_cache(call))
+    return Piece(output, packed.states(output), pack.index(call.shape))
+
+
+def run_trimmed(call: Call, real: Tensor, rows: Sequence[int]) -> Piece:
+    """Some rows, without the columns that follow their last token."""
+    chosen = torch.tensor(rows)[:, None]
+    columns = torch.arange(max(1, int(extents(real)[chosen].max())))
+    own = real[chosen, columns]
+    trimmed = call.at(chosen, columns, None if call.mask is None else own)
+    with _noise_as_when_padded(call, chosen, columns):
+        output = trimmed.run(**_no_cache(call))
+    index = torch.full(call.shape, -1)
+    index[chosen, columns] = torch.arange(own.numel()).view_as(own).masked_fill(~own, -1)
+    return Piece(output, trimmed.states(output), index)
+
+
+def extents(real: Tensor) -> Tensor:
+    """For each row, the number of columns up to its last token."""
+    return (real * torch.arange(1, real.shape[1] + 1)).amax(1)
+
+
+def noisy_embedding(call: Call) -> nn.Module | None:
+    """The embedding to which NEFTune will add noise during this call, if there is one."""
+    if "input_ids" not in call.tokens:
+        return None
+    return next((each for each in call.backbone.modules() if has_neftune(each) and each.training), None)
+
+
+@contextmanager
+def _noise_as_when_padded(call: Call, rows: Tensor, columns: Tensor) -> Iterator[None]:
+    """NEFTune's noise shrinks with the width of its input, so the embedding is given the padded batch."""
+    with ExitStack() as hooks:
+        if (embedding := noisy_embedding(call)) is not None:
+            hooks.enter_context(embedding.register_forward_pre_hook(lambda *_: (call.prompt,)))
+            hooks.enter_context(embedding.register_forward_hook(lambda _, __, vectors: vectors[rows, columns]))
+        yield
+
+
+def _no_cache(call: Call) -> dict[str, bool]:
+    return {"use_cache": False} if call.cache_name else {}
+
+
+def common_prompts(call: Call, real: Tensor, groups: Sequence[int], limits: Tensor) -> Iterator[tuple[list[int], int]]:
+    """The rows of each group, and how many of their first `limits` columns reach the backbone equal."""
+    firsts = torch.tensor([groups.index(group) for group in groups])
+    same = real == real[firsts]
+    on_device = firsts.to(call.prompt.device)
+    equal = [(each == each[on_device]).reshape(*real.shape, -1).all(-1) for each in call.tokens.values()]
+    same &= torch.stack(equal).all(0).cpu() | ~real
+    widths = same.cumprod(1).sum(1).minimum(limits)
+    for first in firsts.unique().tolist():
+        rows = (firsts == first).nonzero()[:, 0]
+        if len(rows) > 1 and (width := int(widths[rows].min())) > 0:
+            yield rows.tolist(), width
+
+
+def have_one_gradient(embeds: Tensor, shared: Sequence[tuple[list[int], int]], parameters: Sequence[Tensor]) -> bool:
+    """Whether prompts with equal embeddings are the same function of the parameters, too.
+
+    An addition that starts at zero leaves rows equal that it will tell apart. Sharing would train it on one row alone.
+    """
+    generator = torch.Generator(embeds.device).manual_seed(0)
+    own = torch.randn(embeds.shape, generator=generator, device=embeds.device, dtype=embeds.dtype)
+    moved = own.clone()
+    for rows, width in shared:
+        moved[rows, :width] = 0
+        moved[rows[0], :width] = own[rows, :width].sum(0)
+    try:
+        first, second = (
+            torch.autograd.grad(embeds, parameters, each, retain_graph=True, allow_unused=True) for each in (own, moved)
+        )
+    except RuntimeError:  # reentrant checkpointing allows no partial backward pass
+        return False
+    tolerance = 1e-4 if embeds.itemsize >= 4 and not torch.is_autocast_enabled(embeds.device.type) else 5e-2
+    agree = [(a - b).norm() <= tolerance * a.norm() for a, b in zip(first, second, strict=True) if a is not None]
+    return not agree or bool(torch.stack(agree).all())
