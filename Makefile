@@ -69,3 +69,4 @@ bench: $(VENV)/installed
 	for name in autoencoder causal_lm encoder_cache grpo; do $(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; done
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/tables.py

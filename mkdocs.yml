@@ -20,6 +20,7 @@ nav:
       - Writing a loss: losses.md
       - Recipes: recipes.md
       - Data files: files.md
+      - Anomalies in tables: tables.md
       - Checks and checkpoints: safety.md
       - Several processes: distributed.md
       - Errors: errors.md

@@ -77,6 +77,8 @@ class AutoencoderCollator:
     dtype: torch.dtype | None = None
     _model_takes_mask: bool = field(default=False, init=False, repr=False)
     _table: Table | None = field(default=None, init=False, repr=False)
+    # What the user gave, which is filled afresh when the trainer loads another run.
+    _unfitted: "AutoencoderCollator | None" = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.input_type not in (None, *get_args(InputType)):

@@ -3,7 +3,6 @@
 import copy
 import importlib
 import inspect
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -17,7 +16,6 @@ from .metrics import split_metrics
 from .names import require_known
 from .objects import is_import_path
 from .recipes.base import Recipe, Source
-from .saved_task import write_task
 from .settings import Config, TaskSettings, argument_values, field_names, typed_fields
 
 # The task passes these itself.
@@ -79,10 +77,8 @@ def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool) -> Any
     ]
     defaults = ["accuracy"] if recipe.num_classes and "metrics" not in given else []
     keywords |= split_metrics([*defaults, *metrics], builder, recipe.num_classes)
-    keywords["callbacks"].append(OnSave(partial(write_task, recipe.config.task.recipe, recipe.settings)))
-    trainer = recipe.build(keywords)
-    recipe.restore(trainer, checkpoint)
-    return trainer
+    keywords["callbacks"].append(OnSave(recipe.save))
+    return recipe.build(keywords)
 
 
 def _trainer_keywords(recipe: Recipe) -> set[str]:

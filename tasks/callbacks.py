@@ -30,14 +30,10 @@ class EvaluationOnly(TrainerCallback):
 
 
 class OnSave(TrainerCallback):
-    """Calls `write` on the run's folder, and on each checkpoint's."""
+    """Calls `write` on each new checkpoint's folder."""
 
     def __init__(self, write: Callable[[Path], None]) -> None:
         self.write = write
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.should_save:
-            self.write(Path(args.output_dir))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.should_save and (folder := Path(args.output_dir, f"checkpoint-{state.global_step}")).is_dir():

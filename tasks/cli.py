@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
         for result in results if int(os.environ.get("RANK", 0)) == 0 else []:
-            print(_as_text(json.dumps(_jsonable(result), ensure_ascii=False)), flush=True)
+            print(_as_text(json.dumps(_jsonable(result), ensure_ascii=False, default=str)), flush=True)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (TrainersmithError, OSError) as error:
@@ -131,7 +131,7 @@ def _run(command: str, words: Sequence[str]) -> list[Any]:
         raise SettingError(f"There is no command {command!r}. {suggestion(command, [*_METHOD_OPTIONS, 'tasks'])}")
 
     from .config_file import read_config
-    from .saved_task import read_task
+    from .saved_task import task_of
     from .values import converted
 
     path, options = parse_options(words)
@@ -141,7 +141,7 @@ def _run(command: str, words: Sequence[str]) -> list[Any]:
     if command == "evaluate" and "input_data" in options:
         options["eval_dataset"] = options.pop("input_data")
     if not path and "task" not in options and os.path.isdir(run := str(options.get(checkpoint_option, ""))):
-        options = read_task(Path(run)) | options
+        options = task_of(Path(run)) | options
     in_file = read_config(Path(path)) if path else {}
     find_task(options.get("task") or in_file.get("task") or "general")
     kinds = _METHOD_OPTIONS[command]

@@ -285,7 +285,6 @@ class TaskTrainer:
 
         trainer = self._for_training(start, converts)
         require_room(unwrap(trainer.model), self._output_dir)
-        recipe.before_training(trainer)
         if settings.save_config and trainer.args.should_save:
             run = {"do_eval": do_eval, "ignore_data_skip": ignore_data_skip, "data_skip_steps": data_skip_steps}
             save_config(self._config, start, run, self._output_dir)
@@ -301,6 +300,7 @@ class TaskTrainer:
         self._has_trained_weights = True
         trainer.save_model()
         if trainer.is_world_process_zero():
+            recipe.save(self._output_dir)
             plot_losses(trainer.state.log_history, self._output_dir)
         return output
 
@@ -360,10 +360,12 @@ class TaskTrainer:
                 and self._has_trained_weights
                 and not (trainer.is_deepspeed_enabled or shards_parameters(trainer.accelerator, trainer.model))
             ):
-                recipe.reload(trainer, source)
+                recipe.load_weights(unwrap(trainer.model), source)
             else:
                 self._trainer = build_trainer(recipe, source, for_training)
                 self._has_trained_weights, self._only_inferring_from = False, None if for_training else named
+        if isinstance(named, Path):
+            recipe.restore(self._trainer, named)
 
     def _require_conversion(self, folder: Path, auto_trans_ckpt: bool | None) -> None:
         if not (self._recipe.settings.auto_trans_ckpt if auto_trans_ckpt is None else auto_trans_ckpt):

@@ -236,6 +236,16 @@ def adversarial_batch_norm(lm, **settings):
     return adversarial(lm, lambda: nn.BatchNorm1d(5), dataloader_drop_last=True, **settings)
 
 
+def table_autoencoder(lm, **settings):
+    torch.manual_seed(0)
+    model = models.Autoencoder(models.AutoencoderConfig(input_shape=(4,), hidden_sizes=[8], latent_size=2))
+    rows = [
+        {"a": None if row % 4 == 1 else 1000 * a, "b": b, "kind": "xy"[row % 2], "label": int(row % 3 == 0)}
+        for row, (a, b) in enumerate(vectors(9, 2).tolist())
+    ]
+    return ts.AutoencoderTrainer(model, arguments(ts.AutoencoderArguments, **settings), **data(rows))
+
+
 def sparse_autoencoder(lm, **settings):
     return autoencoder_trainer(models.SparseAutoencoder, {"latent_size": 32, "k": 2, "dead_after_steps": 1}, settings)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from transformers.trainer_utils import PredictionOutput
 
 from ..collators.autoencoder import AutoencoderCollator
 from ..collators.images import as_processor
-from ..core.autoencoding.anomalies import MOST_HELD_OUT, false_alarm_rate, fit_threshold, hold_out, report, row_ids
+from ..core.autoencoding.anomalies import report, row_ids
 from ..core.autoencoding.dead_latents import IdleStepCounter
 from ..core.autoencoding.description import load_processor
 from ..core.autoencoding.evaluation import ReconstructionEvaluation, with_time_last
@@ -44,8 +43,6 @@ from ..losses.term import Term, Terms
 from ..models.autoencoders import VariationalAutoencoder
 from .arguments import LossArguments
 from .loss import LossTrainer
-
-logger = logging.getLogger(__name__)
 
 # A `training_args.bin` of format version 1 names this module as the home of `AutoencoderArguments`.
 sys.modules[f"{__name__}.arguments"] = sys.modules[__name__]
@@ -95,7 +92,6 @@ class AutoencoderTrainer(LossTrainer):
         self._noise = noise_function(noise or settings.noise, settings.noise_level, settings.noise_patch_size)
         self._idle_steps, self._picture = IdleStepCounter(), Picture(0, "eval")
         self._known_parts: tuple[Any, Reconstructor] | None = None
-        self._collators: tuple[Any, Any] = None, None
         self.processing_class = as_processor(self.processing_class)
         self._open(loaded_from(own_module(self.model)))
 
@@ -119,7 +115,7 @@ class AutoencoderTrainer(LossTrainer):
         Uneven sequences give a list. A table gives a DataFrame, in its own units and categories.
         """
         data = as_rows(data)
-        return self._in_data_units(self._inference(data).reconstruct(data), is_table(data, self._parts.settings))
+        return self._run.in_data_units(self._inference(data).reconstruct(data), is_table(data, self._parts.settings))
 
     def reconstruction_error(self, data: Any) -> Tensor:
         """Each row's mean squared error. No noise is added. A table's is that of its scaled values."""
@@ -152,7 +148,7 @@ class AutoencoderTrainer(LossTrainer):
         """
         if data is None and not isinstance(self._parts.module, VariationalAutoencoder):
             data = self._first_eval_dataset if self.train_dataset is None else self.train_dataset
-        return self._in_data_units(self._inference(data).sample(num_samples, data, seed, conditions or {}))
+        return self._run.in_data_units(self._inference(data).sample(num_samples, data, seed, conditions or {}))
 
     def interpolate(
         self, start: Any, end: Any, steps: int = 8, *, conditions: Batch | None = None
@@ -162,13 +158,8 @@ class AutoencoderTrainer(LossTrainer):
         `conditions` are as for `sample`. By default they go from the one row's to the other's.
         """
         rows = [dict(row) if isinstance(row, pd.Series) else row for row in (start, end)]
-        return self._in_data_units(self._inference(rows).interpolate(rows, self.encode(rows), steps, conditions or {}))
-
-    def _in_data_units(self, values: Any, has_names: bool | None = None) -> Any:
-        if (table := self._run.table) is None or (has_names is None and not table.is_scaled):
-            return values
-        frame = table.decode(values.double().numpy())
-        return values.new_tensor(frame.to_numpy()) if has_names is False and table.is_numeric else frame
+        points = self._inference(rows).interpolate(rows, self.encode(rows), steps, conditions or {})
+        return self._run.in_data_units(points)
 
     def _inference(self, data: Any = None) -> Inference:
         self._meet(as_rows(data))
@@ -220,19 +211,16 @@ class AutoencoderTrainer(LossTrainer):
 
     def _meet(self, rows: Any) -> None:
         # A collator of the user's own gets the rows as they are.
-        if isinstance(self.data_collator, AutoencoderCollator) and self._run.meet(
-            self.train_dataset, rows, self._parts
-        ):
+        is_ours = isinstance(self.data_collator, AutoencoderCollator)
+        if is_ours and self._run.meet(self.train_dataset, rows, self._parts):
             self._fit_collator()
 
     def _fit_collator(self) -> None:
         self._known_parts = None
-        parts, (given, fitted) = self._parts, self._collators
-        if isinstance(self.data_collator, AutoencoderCollator):
-            given = given if self.data_collator is fitted else self.data_collator
-            fitted = fitted_collator(given, parts.module, parts.settings, self.processing_class, self._run.table)
-            self.data_collator, self._collators = fitted, (given, fitted)
-        self._pixels = pixel_scale(self.data_collator, parts.settings, self.processing_class)
+        parts, processor = self._parts, self.processing_class
+        if isinstance(collator := self.data_collator, AutoencoderCollator):
+            self.data_collator = fitted_collator(collator, parts.module, parts.settings, processor, self._run.table)
+        self._pixels = pixel_scale(self.data_collator, parts.settings, processor)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`. Then it fits the anomaly threshold, and warns if the model has learnt nothing."""
@@ -243,17 +231,7 @@ class AutoencoderTrainer(LossTrainer):
         return output
 
     def _fit_threshold(self) -> None:
-        settings, description = self._parts.settings, self._run.description
-        description.threshold = None
-        if not (rate := false_alarm_rate(settings, self._run.table)):
-            return
-        if (rows := self._first_eval_dataset) is None and (
-            rows := hold_out(self.train_dataset, settings.seed)[1]
-        ) is None:
-            return
-        description.threshold = fit_threshold(
-            self._inference(rows).scores(rows, MOST_HELD_OUT), rate, settings.normal_label
-        )
+        self._run.fit_threshold(self._inference(), self.train_dataset, self._first_eval_dataset)
 
     @property
     def _first_eval_dataset(self) -> Any:
@@ -266,14 +244,8 @@ class AutoencoderTrainer(LossTrainer):
 
     def _rows_to_use(self, dataset: Any, training: bool) -> Any:
         self._meet(dataset)
-        if not training or not false_alarm_rate(self._parts.settings, self._run.table) or self.eval_dataset is not None:
-            return dataset
-        kept, held = hold_out(dataset, self.args.seed)
-        if held is None:
-            logger.warning("No row will be flagged: the threshold needs an `eval_dataset`, or more training rows.")
-        else:
-            logger.warning(f"With no `eval_dataset`, {len(held)} rows are kept out of training to fit the threshold.")
-        return kept
+        holds_out = training and self.eval_dataset is None
+        return self._run.without_held_out(dataset, self._parts.settings) if holds_out else dataset
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
         cache_bytes = int(self._settings.decoded_cache_mb * 2**20) if training else 0

@@ -108,7 +108,7 @@ def fitted_collator(
     collator: AutoencoderCollator, model: nn.Module, settings: Any, processing_class: Any, table: Table | None
 ) -> AutoencoderCollator:
     """A copy of `collator` with what it leaves open filled from the settings, and then from the model."""
-    inputs = ModelInputs(model, settings)
+    inputs, collator = ModelInputs(model, settings), collator._unfitted or collator
     config = getattr(model, "config", None)
     axes = len(config.input_shape) if isinstance(config, AutoencoderConfig) else 0
     implied = "signal" if _takes_signals(model) else {2: "features", 3: "image"}.get(axes)
@@ -125,7 +125,7 @@ def fitted_collator(
     }
     fitted = replace(collator, **{name: value for name, value in found.items() if getattr(collator, name) is None})
     fitted._model_takes_mask = any(name in inputs.accepts for name in MASKS)
-    fitted._table = table
+    fitted._table, fitted._unfitted = table, collator
     return fitted
 
 

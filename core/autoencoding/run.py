@@ -6,21 +6,25 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+from torch import Tensor
+
 from ...collators.autoencoder import AutoencoderCollator
-from ...collators.autoencoder_columns import shape_of
 from ...collators.autoencoder_table import Table
 from ...errors import SettingError
 from ...models.autoencoders import Autoencoder
+from .anomalies import MOST_HELD_OUT, Scores, false_alarm_rate, fit_threshold, hold_out
 from .description import Description, SavedSettings, processor_kind, read_description, was_trained, write_description
 from .diffusers_models import save_for_diffusers
+from .inference import Inference
 from .reconstructor import Reconstructor
 from .rows import is_plain_table
+from .shapes import holds_signals
 from .tables import fit_table, id_column_of, is_table, log_columns, unscaled_table
 
 logger = logging.getLogger(__name__)
 
 _SAVED = frozenset(each.name for each in fields(SavedSettings))
-_ROWS_TO_TELL_SIGNALS = 64
 
 
 class Run:
@@ -38,7 +42,7 @@ class Run:
         self.is_new = folder is None or not was_trained(folder)
         # Before runs described themselves, a table's columns were taken in the order of their names.
         self._sorts_columns = saved is None and not self.is_new
-        self._met_training_rows = False
+        self._met_training_rows = self._warned_of_rate = False
 
     @property
     def table(self) -> Table | None:
@@ -59,6 +63,38 @@ class Run:
         if self.table is not None:
             _require_same_columns(self.table, settings)
         return before != (self.table, self.description.settings)
+
+    def without_held_out(self, rows: Any, settings: Any) -> Any:
+        """The rows to train on, where there is no evaluation set to fit a threshold on."""
+        if not false_alarm_rate(settings, self.table):
+            return rows
+        kept, held = hold_out(rows, settings.seed)
+        if held is None and settings.should_log:
+            logger.warning("No row will be flagged: the threshold needs an `eval_dataset`, or more training rows.")
+        elif settings.should_log:
+            logger.warning(f"With no `eval_dataset`, {len(held)} rows are kept out of training to fit the threshold.")
+        return kept
+
+    def fit_threshold(self, inference: Inference, train_rows: Any, eval_rows: Any) -> None:
+        """Fit the threshold to the model as it is now, on rows that it wasn't trained on."""
+        settings, self.description.threshold = inference.parts.settings, None
+        if rate := false_alarm_rate(settings, self.table):
+            rows = hold_out(train_rows, settings.seed)[1] if eval_rows is None else eval_rows
+            scores = Scores() if rows is None else inference.scores(rows, MOST_HELD_OUT)
+            self.description.threshold = fit_threshold(scores, rate, settings.normal_label)
+            if 0 < (count := len(scores.values)) < 1 / rate - 1 and settings.should_log and not self._warned_of_rate:
+                self._warned_of_rate = True
+                logger.warning(
+                    f"The threshold comes from only {count} rows, so about 1 normal row in {count + 1} will be "
+                    f"flagged, and not {rate:.2%}. Give a larger `eval_dataset`."
+                )
+
+    def in_data_units(self, values: Any, has_names: bool | None = None) -> Tensor | pd.DataFrame:
+        """A table's reconstructions as a DataFrame, or as a tensor if they answer rows that had no column names."""
+        if self.table is None or (has_names is None and not self.table.is_scaled):
+            return values
+        frame = self.table.decode(values.double().numpy())
+        return values.new_tensor(frame.to_numpy().copy()) if has_names is False and self.table.is_numeric else frame
 
     def save(self, folder: Path, parts: Reconstructor, collator: Any, processor: Any) -> None:
         """Add the description to the weights in `folder`, and whatever the model's own `from_pretrained` needs."""
@@ -104,29 +140,6 @@ class Run:
     def _report(self, left_out: dict[str, str], settings: Any) -> None:
         if self.table is not None and settings.should_log:
             log_columns(self.table, left_out)
-
-
-def holds_signals(data: Any, settings: Any) -> bool:
-    """Whether the first rows are arrays with two axes, of which only the second differs in length."""
-    if is_plain_table(data):
-        # Only nested lists can be that, and any other column may be slow to decode.
-        names = [field.name for field in data.data.schema if hasattr(field.type, "value_type")]
-        data = data.select_columns(names) if names else []
-    elif not isinstance(data, list | tuple):
-        return False
-    if settings.image_size or settings.num_channels or not len(data):
-        return False
-    column = None
-    if isinstance(data[0], dict):
-        candidates = [name for name, value in data[0].items() if len(shape_of(value)) == 2]
-        column = settings.input_column or next(iter(candidates), None)
-        if column not in candidates or column in ("image", "img"):
-            return False
-    rows = [
-        data[row] if column is None else data[row].get(column) for row in range(min(len(data), _ROWS_TO_TELL_SIGNALS))
-    ]
-    shapes = {shape_of(row) for row in rows if not str(getattr(row, "dtype", "")).endswith(("uint8", "uint16"))}
-    return len(shapes) > 1 and all(len(shape) == 2 for shape in shapes) and len({shape[0] for shape in shapes}) == 1
 
 
 class _Filled:

@@ -103,7 +103,7 @@ def id_column_of(data: Any, chosen: str | None) -> str | None:
     if chosen is not None or not is_plain_table(data):
         return chosen
     scalars = (name for name, feature in data.features.items() if isinstance(feature, datasets.Value))
-    named = (name for name in scalars if _IDENTIFIER.fullmatch(name))
+    named = sorted((name for name in scalars if _IDENTIFIER.fullmatch(name)), key=lambda name: name != "id")
     return next((name for name in named if _is_identifier(name, _frame(data.select_columns(name))[name])), None)
 
 

@@ -9,13 +9,11 @@ import pyarrow as pa
 from ...core.autoencoding.rows import is_plain_table
 from ...core.autoencoding.shapes import config_for
 from ...core.autoencoding.tables import is_table, natural_order
-from ...core.forward import own_module
-from ...core.upstream.models import loaded_from
 from ...errors import SettingError
 from ...models.autoencoders import AutoencoderConfig
 from ..data import first_rows
 from ..names import require_known
-from .base import Recipe, Source
+from .base import Recipe
 
 
 class Autoencoding(Recipe):
@@ -40,12 +38,8 @@ class Autoencoding(Recipe):
         rows, processor = first_rows(data, 64), self.processor(None, None)
         return config_for(config_class, given, data, rows, self.arguments, processor, has_loss, trains)
 
-    def restore(self, trainer: Any, checkpoint: Source) -> None:
-        if isinstance(checkpoint, Path) and loaded_from(own_module(trainer.model)) != checkpoint.absolute():
-            trainer.load_model(checkpoint)
-
-    def reload(self, trainer: Any, checkpoint: Path | str) -> None:
-        trainer.load_model(checkpoint)
+    def restore(self, trainer: Any, checkpoint: Path) -> None:
+        trainer._open(checkpoint)
 
     def is_one_example(self, array: Any, trainer: Any) -> bool:
         shape = getattr(getattr(trainer.model, "config", None), "input_shape", None)

@@ -15,12 +15,12 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ... import trainers
 from ...core.checkpoints.weights import load_weights
-from ...core.upstream.engine import unwrap
 from ...errors import CheckpointError, ModelError, SettingError
 from .. import models
 from ..data import as_dataset
 from ..names import require_known
 from ..objects import Builder, is_import_path
+from ..saved_task import SETTINGS, write_task
 from ..settings import Config, TaskSettings, build_arguments, field_names
 
 Source = Path | str | None
@@ -64,15 +64,12 @@ class Recipe:
         own = self.settings.trainer
         return default if own is None else self.builder.imported(own) if isinstance(own, str) else own
 
-    def before_training(self, trainer: Any) -> None:
-        """Save whatever is needed, besides the weights, to use this run's checkpoints later."""
+    def save(self, folder: Path, **values: Any) -> None:
+        """Save whatever is needed, besides the trainer's own files, to use the model in `folder` later."""
+        write_task(folder, self.config.task.recipe, {name: getattr(self.settings, name) for name in SETTINGS} | values)
 
-    def restore(self, trainer: Any, checkpoint: Source) -> None:
-        """Give a new trainer, whose model has the weights of `checkpoint`, whatever else that holds."""
-
-    def reload(self, trainer: Any, checkpoint: Path | str) -> None:
-        """Load a checkpoint into the trainer that saved it."""
-        self.load_weights(unwrap(trainer.model), checkpoint)
+    def restore(self, trainer: Any, checkpoint: Path) -> None:
+        """Give a trainer whose model has the weights of `checkpoint` whatever else that holds."""
 
     # ---- Data ----
 

@@ -103,9 +103,8 @@ class Classification(Recipe):
             return None
         return labels.class_names(self._wanted)
 
-    def before_training(self, trainer: Any) -> None:
-        if trainer.args.should_save and self.names:
-            labels.save_names(self.names, Path(trainer.args.output_dir))
+    def save(self, folder: Path, **values: Any) -> None:
+        super().save(folder, names=self.names, **values)
 
     def predict(self, trainer: Any, rows: Any, **keywords: Any) -> dict[str, Any]:
         if "label" in getattr(rows, "column_names", ()):

@@ -1,6 +1,5 @@
 """A classifier's classes, from the labels as people write them."""
 
-import json
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,14 +8,13 @@ from typing import Any
 
 import datasets
 
-from ...errors import CheckpointError, DataError
+from ...errors import DataError
 from ..data import first_rows, missing_column
 from ..names import suggestion
+from ..saved_task import TASK_NAME, read_saved
 
 logger = logging.getLogger(__name__)
 
-LABELS_NAME = "task_labels.json"
-FORMAT_VERSION = 1
 REGRESSION = ["value"]
 
 _ROWS_OF_A_STREAM = 10_000
@@ -97,22 +95,11 @@ class LabelIds:
         return len(self.ids) == 1 or label in range(len(self.ids))
 
 
-def save_names(names: Sequence[str], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / LABELS_NAME).write_text(json.dumps({"format_version": FORMAT_VERSION, "names": list(names)}) + "\n")
-
-
 def saved_names(checkpoint: Path) -> list[str] | None:
     """The classes of a model with no config.json of its own: an adapter, or a plain module."""
-    for file in (checkpoint / LABELS_NAME, checkpoint.parent / LABELS_NAME)[
-        : 1 + checkpoint.name.startswith("checkpoint-")
-    ]:
-        if file.is_file():
-            saved = json.loads(file.read_bytes())
-            if saved["format_version"] > FORMAT_VERSION:
-                raise CheckpointError(f"{file} was written by a newer trainersmith. Upgrade it.")
-            return list(saved["names"])
-    return None
+    # Older runs have `task_labels.json`, in the run's folder only.
+    run = checkpoint.parent if checkpoint.name.startswith("checkpoint-") else checkpoint
+    return (read_saved(checkpoint / TASK_NAME) or read_saved(run / "task_labels.json")).get("names")
 
 
 def _name(label: Any) -> str:

@@ -27,7 +27,15 @@ LANGUAGE = [
     "embeds_grpo",
 ]
 ON_ZERO = ["loss", "nan_on_one_process", "autoencoder", *LANGUAGE]
-ON_DDP = ["stream", "compiled", "causal_lm_compiled", "sparse_autoencoder", "encoder_decoder", *ON_ZERO]
+ON_DDP = [
+    "stream",
+    "compiled",
+    "causal_lm_compiled",
+    "sparse_autoencoder",
+    "table_autoencoder",
+    "encoder_decoder",
+    *ON_ZERO,
+]
 JOBS = {
     "ddp": [*ON_DDP, "learned_loss", "contrastive", "step_term_reads_the_model", "adversarial", "mean_teacher"],
     "zero2": [*ON_ZERO, "mean_teacher"],

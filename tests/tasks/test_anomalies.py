@@ -65,6 +65,8 @@ def test_a_folder_of_images_keeps_its_size_and_its_file_names(capsys, pictures):
 
 def test_a_classifier_needs_no_task_either_and_keeps_the_ids(capsys, saved, reviews):
     run(capsys, f"train --task text_classification --model_name {saved['bert']} --train_dataset {reviews} {QUICK}")
+    for file in (path for path in Path("run").iterdir() if path.is_file()):
+        file.unlink()  # As if the run had been killed after its last checkpoint.
     assert [row["id"] for row in run(capsys, f"predict run --input_data {reviews}")] == list(range(16))
 
 
@@ -99,6 +101,12 @@ def test_a_model_of_the_users_own_gets_the_runs_scaling(quick):
     first.train()
     again = TaskTrainer(quick, "autoencoder", torch.nn.Linear(2, 2)).predict("run", input_data=FRAME)
     assert again == first.predict(input_data=FRAME)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    TaskTrainer(quick, "autoencoder", model, train_dataset=FRAME, output_dir="base").train()
+    expected = TaskTrainer(quick, "autoencoder", model).predict("base", input_data=FRAME)["scores"]
+    settings = {"train_dataset": FRAME.assign(x2=FRAME.x2 * 9), "learning_rate": 0.0, "output_dir": "tuned"}
+    (tuned := TaskTrainer(quick, "autoencoder", model, pet_method="lora", **settings)).finetune("base")
+    assert tuned.predict(input_data=FRAME)["scores"] == pytest.approx(expected)
 
 
 def test_signals_get_a_one_dimensional_body(quick):

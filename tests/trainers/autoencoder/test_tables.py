@@ -171,7 +171,7 @@ def test_the_threshold_flags_the_chosen_share_of_the_normal_held_out_rows():
     assert (flags[:99].sum(), flags[99:].sum()) == (9, 5)
 
 
-def test_without_an_eval_dataset_the_threshold_comes_from_rows_that_are_not_trained_on():
+def test_without_an_eval_dataset_the_threshold_comes_from_rows_that_are_not_trained_on(caplog):
     frame, seen = numbers(100, 0).assign(id=range(100)), set()
 
     def loss(outputs, batch):
@@ -181,7 +181,7 @@ def test_without_an_eval_dataset_the_threshold_comes_from_rows_that_are_not_trai
     trainer = trainer_for(linear(2), frame, eval_dataset=None, loss=loss, settings={"rows": 100, "learning_rate": 0.1})
     trainer.train()
     found = trainer.detect_anomalies(frame)
-    assert len(seen) == 90 and found.is_anomaly.any()
+    assert len(seen) == 90 and found.is_anomaly.any() and "1 normal row in 11" in caplog.text
     assert found.is_anomaly.tolist() == (found.score > found.score.drop(seen).max()).tolist()
 
 
