@@ -175,7 +175,15 @@ def causal_lm(lm, **settings):
 
 def causal_lm_tied(lm, **settings):
     args = arguments(ts.CausalLMArguments, activation_checkpointing=True, max_grad_norm=0.5, **settings)
-    return ts.CausalLMTrainer(lm(tied=True), args, **data(WORDS), processing_class=tiny.tokenizer())
+    return ts.CausalLMTrainer(
+        lm(tied=True), args, **data(WORDS), processing_class=tiny.tokenizer(), compute_metrics=label_logit
+    )
+
+
+def label_logit(prediction):
+    """The mean logit of the labels, for which evaluation must gather whole logits."""
+    logits, labels = prediction.predictions[:, :-1], prediction.label_ids[:, 1:]
+    return {"label_logit": float(logits[(*(labels != -100).nonzero(), labels[labels != -100])].mean())}
 
 
 def wrapped_lm(lm, **settings):

@@ -76,8 +76,11 @@ class Weights:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._versions = [(tensor, times_changed(tensor)) for tensor in tensors if not tensor.is_inference()]
 
+    def are_unchanged(self) -> bool:
+        return all(times_changed(tensor) == before for tensor, before in self._versions)
+
     def require_unchanged(self) -> None:
-        if any(times_changed(tensor) != before for tensor, before in self._versions):
+        if not self.are_unchanged():
             raise ModelError(
                 "The model's weights were changed in place between a forward pass and the first use of its logits or "
                 "hidden states, which the fast path computes only then. Set fast_path=False."

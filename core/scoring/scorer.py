@@ -103,8 +103,13 @@ class Scorer:
             )
         # Counted from the end, because virtual tokens lengthen an output in front.
         columns = columns + logits.shape[1] - real.shape[1]
-        padded = (lambda: model(**arguments)) if shortcuts.has_zero_padding else None
-        return Forward(recipe_of(logits), columns, raw, padded)
+
+        def padded() -> Any:
+            shortcuts.note_zeros_were_read()
+            with Unpadded(FastPaths("the padding is needed", self.paths.sharded), model).installed():
+                return model(**arguments)
+
+        return Forward(recipe_of(logits), columns, raw, padded if shortcuts.has_zero_padding else None)
 
 
 def _real_positions(inputs: Mapping[str, Any]) -> Tensor:

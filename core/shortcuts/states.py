@@ -52,7 +52,8 @@ class Snapshot:
     def is_current(self) -> bool:
         try:
             (now, saved), *others = self._saved
-            return {**saved, **now} == {**now, **saved} and all(now == saved for now, saved in others)
+            is_same = {**saved, **now} == {**now, **saved} and all(now == saved for now, saved in others)
+            return is_same and self.weights.are_unchanged()
         except RuntimeError:  # two different tensors were compared
             return False
 

@@ -53,7 +53,15 @@ class Unpadded(Shortcuts):
             raise Unsupported("it is an encoder-decoder" if call.rows else "the backbone is asked for its cache")
         if self.short_and_long_rows(call):
             raise Unsupported("LongRoPE needs short and long rows in separate calls")
-        reason, real = self._why_not_packed(call), self.real_positions(call)
+        reason = self._why_not_packed(call)
+        # The rest of the model reads the routers' logits whole for its load-balancing loss, and masks them itself.
+        balances = call.flags.get("output_router_logits", getattr(call.backbone.config, "output_router_logits", False))
+        uses_zeros = self.paths.sharded or (bool(balances) and self.padding_is_unread)
+        if uses_zeros and (self.paths.padding_was_read.get(self._zeros_key) or (reason and self.paths.sharded)):
+            raise Unsupported(reason or "the model's whole logits or hidden states are read")
+        # This is set whatever the rows are, so that sharded processes agree on whether to run the model again.
+        self.has_zero_padding |= uses_zeros
+        real = self.real_positions(call)
         if not real.any():
             raise Unsupported("the batch has no token")
         if self.paths.padding_was_read.get(key):
@@ -71,10 +79,6 @@ class Unpadded(Shortcuts):
             self.paths.report.note(PACKING)
         else:
             self.fall_back(f"{reason}. Rows of similar length run together instead")
-        # The rest of the model reads the routers' logits whole for its load-balancing loss, and masks them itself.
-        balances = call.flags.get("output_router_logits", getattr(call.backbone.config, "output_router_logits", False))
-        uses_zeros = self.paths.sharded or (balances and self.padding_is_unread)
-        self.has_zero_padding |= bool(uses_zeros)
         if real.all() and not shared:
             return call.as_asked(call.run())
 
@@ -84,6 +88,14 @@ class Unpadded(Shortcuts):
         else:
             pieces = [layouts.run_trimmed(call, real, rows) for rows in by_length(extents.tolist(), call.prompt.device)]
         return with_zero_padding(call, pieces) if uses_zeros else self.deferred(call, pieces, snapshot, key)
+
+    def note_zeros_were_read(self) -> None:
+        """The caller needs the padding after all, so later calls run it from the start."""
+        self.paths.padding_was_read[self._zeros_key] = True
+
+    @property
+    def _zeros_key(self) -> Any:
+        return id(self.model), torch.is_grad_enabled()
 
     def _why_not_packed(self, call: Call) -> str | None:
         """Why rows must be grouped by length instead. Raises `Unsupported` if they can't be, either.

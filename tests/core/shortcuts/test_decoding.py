@@ -120,12 +120,19 @@ def changes_the_backbone(self, ids, mask):
     return self.lm(ids, attention_mask=mask).logits
 
 
+def changes_a_weight(self, ids, mask):
+    self.lm.model.layers[0].self_attn.v_proj.weight.fill_(1 / ids.shape[1])
+    return self.lm(ids, attention_mask=mask).logits
+
+
 def reads_the_padding(self, ids, mask):
     hidden = self.hidden(ids, mask)
     return self.lm.lm_head(hidden + hidden.mean(1, keepdim=True))
 
 
-@pytest.mark.parametrize("function", [changes_earlier_inputs, slides_a_window, changes_the_backbone, reads_the_padding])
+@pytest.mark.parametrize(
+    "function", [changes_earlier_inputs, slides_a_window, changes_the_backbone, changes_a_weight, reads_the_padding]
+)
 def test_a_forward_that_a_cache_would_change_is_decoded_as_without_one(function):
     assert not assert_as_uncached(Wrapper(function), eos_token_id=None)
 

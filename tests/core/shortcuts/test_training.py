@@ -355,3 +355,11 @@ def test_a_packed_mixture_of_experts_builds_no_square_mask(monkeypatch):
     monkeypatch.delattr(packed_attention.PackedMask, "dense")
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
     assert "packing" in assert_as_plain(lambda: tiny.lm("mixtral", **experts), CausalLMTrainer, {})
+
+
+def test_a_loss_that_reads_a_mixture_of_experts_whole_gets_the_true_padding():
+    def whole(outputs, batch):
+        return outputs.logits.square().mean() + outputs.router_logits[0].square().mean() + outputs.aux_loss
+
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
+    assert "packing" not in assert_as_plain(lambda: tiny.lm("mixtral", **experts), CausalLMTrainer, {"loss": whole})
