@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from transformers.trainer_utils import PredictionOutput
 
 from ..collators.autoencoder import AutoencoderCollator
 from ..collators.images import as_processor
-from ..core.autoencoding.anomalies import report, row_ids
+from ..core.autoencoding.anomalies import report, row_ids, with_labels
 from ..core.autoencoding.dead_latents import IdleStepCounter
 from ..core.autoencoding.description import load_processor
 from ..core.autoencoding.evaluation import ReconstructionEvaluation, with_time_last
@@ -257,7 +258,8 @@ class AutoencoderTrainer(LossTrainer):
         batch = inputs.complete(batch)
         if self.args.remove_unused_columns and not self._reads_all_columns():
             # A `compute_loss` written for `Trainer` calls `model(**inputs)`.
-            batch = inputs.only_arguments(batch, self.label_names)
+            narrow = inputs.only_arguments(batch, self.label_names)
+            batch = narrow if self._evaluation is None else with_labels(narrow, batch, self._parts.settings.label_names)
         return batch if self._noise is None else awaiting_noise(batch)
 
     def _after_transfer(self, batch: Any) -> Any:
@@ -309,7 +311,9 @@ class AutoencoderTrainer(LossTrainer):
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """As in `Trainer`, with the reconstructions as predictions and the targets as labels."""
-        result = super().prediction_step(model, inputs, *args, **kwargs)
+        evaluation = self._evaluation
+        with evaluation.watching_latents() if isinstance(evaluation, ReconstructionEvaluation) else nullcontext():
+            result = super().prediction_step(model, inputs, *args, **kwargs)
         if "inputs" in self.args.include_for_metrics:
             # Upstream goes on to read the input under the model's `main_input_name`, and a plain module has none.
             batch = self._complete_batch(inputs)

@@ -22,6 +22,7 @@ from .tables import LABEL_COLUMNS, id_column_of
 logger = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 10_000
+KEPT_LABELS = "trainersmith.labels"
 
 _TABLE_RATE = 0.01
 _FEWEST_TO_SPLIT = 50
@@ -64,11 +65,17 @@ def some_rows(rows: Any, numbers: Any) -> Any:
 
 def labels_of(batch: Batch, label_names: Sequence[str] | None) -> list[str | None] | None:
     """Each row's label as text, if the batch has one value for each row that is a label."""
-    for name in [*(label_names or ()), *LABEL_COLUMNS]:
+    for name in [KEPT_LABELS, *(label_names or ()), *LABEL_COLUMNS]:
         values = batch.get(name)
         if isinstance(values, list) or getattr(values, "ndim", None) == 1:
             return [cell_text(value) for value in (values if isinstance(values, list) else batch[name].tolist())]
     return None
+
+
+def with_labels(narrow: Batch, whole: Batch, label_names: Sequence[str] | None) -> Batch:
+    """`narrow` with the labels that only `whole` has, under a name that the evaluation takes off again."""
+    labels = labels_of(whole, label_names) if labels_of(narrow, label_names) is None else None
+    return narrow if labels is None else {**narrow, KEPT_LABELS: labels}
 
 
 def fit_threshold(scores: Scores, rate: float, normal_label: str | None) -> float | None:

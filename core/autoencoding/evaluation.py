@@ -1,6 +1,7 @@
 """The evaluation of an autoencoder: its errors, its latents and a picture."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -11,15 +12,15 @@ from ...losses.autoencoding import TARGET, TARGET_MASK, mask_for, reconstruction
 from ...losses.base import Batch, components
 from ...losses.sparsity import DeadLatents, L1Sparsity
 from ...losses.term import IGNORE_INDEX
-from ...metrics.autoencoding import image_sums, summarise
+from ...metrics.autoencoding import image_sums, sparsity_sums, summarise
 from ...metrics.tally import Sums
 from ..objective.evaluation import Evaluation, Request
 from ..upstream.engine import inside_forward
-from .anomalies import Scores, labels_of, ranking_figures
+from .anomalies import KEPT_LABELS, Scores, labels_of, ranking_figures
 from .inputs import is_signal
 from .measuring import bound_sums, latent_sums, reconstruction_sums, unpadded
 from .noise import without_noise
-from .outputs import has_reconstruction
+from .outputs import has_reconstruction, recording
 from .pictures import Picture, PixelScale
 from .reconstructor import Reconstructor
 
@@ -45,6 +46,7 @@ class ReconstructionEvaluation(Evaluation):
         # Normalised patches have no black or white.
         self._pixels = None if parts.inputs.patches and parts.inputs.patches.normalizes else pixels
         self.has_signals = False
+        self._sparse_calls: list[tuple[Any, Any]] = []
 
     def begin_batch(self, batch: Batch, counts: bool) -> Batch:
         self.has_signals = is_signal(batch)
@@ -52,7 +54,16 @@ class ReconstructionEvaluation(Evaluation):
             # This takes a pass of its own, because a score includes neither the noise nor a posterior's draw.
             scores = self._score(without_noise(batch))
             self._scores.add(Scores(scores.values, scores.labels) if counts else Scores())
-        return super().begin_batch(batch, counts)
+        return super().begin_batch({name: value for name, value in batch.items() if name != KEPT_LABELS}, counts)
+
+    @contextmanager
+    def watching_latents(self) -> Iterator[None]:
+        """Record the latents of a sparse autoencoder whose wrapper may not return them."""
+        sparse = self._parts.sparse_parts
+        is_wrapped = len(sparse) == 1 and sparse[0] is not self._parts.module
+        with recording(sparse[0].top_k if is_wrapped else None) as self._sparse_calls:
+            yield
+        self._sparse_calls = []
 
     def figures(self, upstream: Mapping[str, float]) -> dict[str, float]:
         scores = Scores()
@@ -98,6 +109,8 @@ class ReconstructionEvaluation(Evaluation):
             **bound_sums(outputs, batch, parts.scale, parts.settings.nll_samples),
             **latent_sums(parts.module, outputs, batch, is_sparse),
         }
+        if self._sparse_calls and "l0" not in sums:
+            sums |= sparsity_sums(unpadded(self._sparse_calls[-1][1], batch, ndim=3))
         if pixels is None or target.ndim != 4 or mask_for(target, batch) is not None:
             return sums
         pixels.check(target)

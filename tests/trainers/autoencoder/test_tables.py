@@ -153,6 +153,28 @@ def test_labels_give_roc_auc_and_average_precision_of_scores_without_noise(label
     assert metrics["eval_average_precision"] == pytest.approx(np.mean(precisions))
 
 
+def test_a_compute_loss_override_gets_no_label_and_keeps_the_ranking():
+    class Overriding(AutoencoderTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False):
+            outputs = model(**inputs)
+            return (outputs.sum(), outputs) if return_outputs else outputs.sum()
+
+    frame = FRAME.ffill()
+    metrics = Overriding(linear(), tiny.arguments(), train_dataset=FRAME).evaluate(frame)
+    errors, truth = squared_errors(linear(), frame)[0].mean(1).detach().numpy(), frame.label.to_numpy() == 1
+    assert metrics["eval_roc_auc"] == pytest.approx((errors[truth, None] > errors[~truth]).mean())
+
+
+def test_an_override_of_run_model_is_what_is_scored():
+    class Zeros(AutoencoderTrainer):
+        def run_model(self, model, batch):
+            return 0 * super().run_model(model, batch)
+
+    inputs, present = encoded(FRAME)
+    found = Zeros(linear(), tiny.arguments(), train_dataset=FRAME).detect_anomalies(FRAME)
+    np.testing.assert_allclose(found.score, (inputs.square() * present).sum(1) / present.sum(1), rtol=1e-5)
+
+
 def test_labels_that_dont_say_what_is_normal_draw_a_warning(caplog):
     assert "eval_roc_auc" not in trainer_for(linear(), FRAME.assign(label=FRAME.label * 2 - 1)).evaluate()
     assert "Set `normal_label` to the one of ['-1', '1']" in caplog.text

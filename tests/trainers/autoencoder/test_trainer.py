@@ -154,7 +154,8 @@ def test_a_wrapped_sparse_autoencoder_counts_its_idle_steps(call):
 
     model = Wrapper()
     fired = (model.sae(2 * IMAGES).latent > 0).any(0)
-    trainer_for(model, IMAGES, settings={"max_steps": 2, "learning_rate": 0.0}).train()
+    (trainer := trainer_for(model, IMAGES, settings={"max_steps": 2, "learning_rate": 0.0})).train()
+    assert trainer.evaluate()["eval_dead_latent_share"] == pytest.approx(1 - fired.float().mean().item())
     assert model.sae.idle_steps.tolist() == [0 if each else 2 for each in fired] and not fired.all()
 
 
