@@ -256,10 +256,17 @@ def changed_through_a_view(job):
 
 
 def constant_changed_later(job):
-    bias = torch.ones(VOCAB)
-    result = job.logits + bias
+    bias = torch.arange(VOCAB) / 2
+    result = job.logits - bias
     bias.zero_()
     return shifted(result)
+
+
+def similar_losses(job):
+    """Each differs from the first in one thing, so none may be given its result."""
+    logits, labels = job.logits[:, :-1].mT, IDS[:, 1:]
+    pairs = [(logits, labels), (logits, labels.flip(0)), (job.logits[:, 1:].mT, labels)]
+    return [F.cross_entropy(*pair) for pair in (*pairs, ((job.logits / 2)[:, :-1].mT, labels))]
 
 
 def second_derivative(job):
@@ -276,6 +283,7 @@ def first_read_without_gradients(job):
 PROGRAMS = [
     changed_through_a_view,
     constant_changed_later,
+    similar_losses,
     second_derivative,
     first_read_without_gradients,
     lambda job: [Reversed.apply(job.hidden), job.hidden.cumsum(0), shifted(job.logits)],

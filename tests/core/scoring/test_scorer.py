@@ -25,6 +25,7 @@ FAMILIES = {
     "mixtral": (EXPERTS, True),
     "gemma2": ({"final_logit_softcapping": 2.0, "sliding_window": 4}, False),  # capped logits and attention
     "mistral": ({"sliding_window": 4}, False),
+    "starcoder2": ({"sliding_window": 8}, False),  # a window that is longer than the probe
     "bloom": ({}, False),  # ALiBi
     "roberta": ({"is_decoder": True}, False),  # positions that start after the padding id
     "mamba": ({"state_size": 4}, False),  # no attention

@@ -79,6 +79,23 @@ def test_prompts_that_are_equal_only_while_an_addition_is_zero_are_not_shared():
     tiny.assert_same_gradient(actual, expected)
 
 
+def test_a_prompt_that_the_forward_changes_by_row_is_not_shared():
+    model = Wrapper(lambda self, ids, mask: self.lm(ids + torch.arange(2)[:, None], attention_mask=mask).logits)
+    ids = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 10]])
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    fast, plain = (Scorer(off)(model, inputs, ids[:, 2:], groups=[0, 0]).log_probs for off in (None, "off"))
+    torch.testing.assert_close(fast, plain)
+
+
+def test_only_the_prompt_is_shared_although_the_embeddings_after_it_are_equal_too():
+    model, labels, gradients = tiny.lm(), torch.tensor([[7, 8], [9, 10]]), []
+    for off in None, "off":
+        embeds = torch.arange(4.0)[:, None].mul(torch.arange(16)).sin().repeat(2, 1, 1).requires_grad_()
+        Scorer(off)(model, {"inputs_embeds": embeds}, labels, groups=[0, 0]).log_probs.sum().backward()
+        gradients.append(embeds.grad[:, 2:])
+    torch.testing.assert_close(*gradients)
+
+
 PROMPTS = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 8], [0, 0, 9, 10], [0, 11, 12, 13]])
 ENDS = [1, 3, 4, 20, 21, 22, 23, 24]
 
@@ -157,6 +174,11 @@ def test_a_beam_search_through_a_wrapper_is_cached():
 def test_a_mixture_of_experts_that_returns_its_router_logits_is_cached():
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
     assert assert_as_uncached(tiny.lm("mixtral", **experts))
+
+
+def test_llama_4_decodes_no_row_behind_padding():
+    settings = {"floor_scale": 8, "attn_scale": 1.0, "no_rope_layers": [0, 0], "num_local_experts": 2}
+    assert assert_as_uncached(tiny.lm("llama4_text", intermediate_size_mlp=32, **settings), eos_token_id=None)
 
 
 @pytest.mark.parametrize("off", [None, "asked for"])

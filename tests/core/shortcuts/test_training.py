@@ -201,6 +201,21 @@ def reverses_a_gradient(self, ids, mask):
     return self.lm.lm_head(hidden + Reversed.apply(hidden).mean(1, keepdim=True))
 
 
+def reuses_its_ids(self, ids, mask):
+    ids = ids.clone()
+    hidden = self.hidden(ids, mask)
+    ids.fill_(3)
+    return self.lm.lm_head(hidden + hidden.mean(1, keepdim=True))
+
+
+def packs_rows_itself(self, ids, mask):
+    return self.lm(ids, position_ids=torch.arange(ids.shape[1])[None] % 3, use_cache=False).logits
+
+
+def bidirectional():
+    return Wrapper(lambda self, ids, mask: self.lm(ids).logits, tiny.lm(is_causal=False))
+
+
 def checkpoints_everything(self, ids, mask):
     return checkpoint(lambda: self.lm(ids, attention_mask=mask, use_cache=False).logits, use_reentrant=False)
 
@@ -227,6 +242,9 @@ EXACT = {
     "reads the reference later": (adapted, set()),
     "custom function": (lambda: Wrapper(reverses_a_gradient, tiny.lm(tie_word_embeddings=True)), set()),
     "checkpoints everything": (lambda: Wrapper(checkpoints_everything), set()),
+    "reuses its ids": (lambda: Wrapper(reuses_its_ids, frozen_embedding()), {"light_head"}),
+    "packs rows itself": (lambda: Wrapper(packs_rows_itself), {"light_head"}),
+    "bidirectional": (bidirectional, {"light_head"}),
     "hook that needs rows": (hook_that_needs_rows, {"light_head"}),
 }
 
@@ -236,6 +254,38 @@ def test_a_forward_that_a_shortcut_would_change_loses_that_shortcut_alone(name):
     build, kept = EXACT[name]
     assert assert_as_plain(build) >= kept
     assert assert_as_plain(build, max_steps=1) >= kept
+
+
+def test_a_custom_function_on_padding_with_dropout_gets_the_gradient_of_the_values_that_it_read():
+    def gradient(function):
+        def logits(self, ids, mask):
+            hidden = self.hidden(ids, mask)
+            return self.lm.lm_head(hidden + function(hidden).square().mean(1, keepdim=True))
+
+        trainer = trainer_for(lambda: Wrapper(logits, tiny.lm(attention_dropout=0.5)), max_steps=1)
+        return tiny.trained_gradient(trainer)
+
+    twice = gradient(lambda hidden: Reversed.apply(Reversed.apply(hidden)))
+    tiny.assert_same_gradient(twice, gradient(lambda hidden: hidden))
+
+
+def test_a_model_that_becomes_bidirectional_is_probed_again():
+    model, scorer, ids = tiny.lm(), Scorer(), torch.tensor([[5, 6, 7, 8], [9, 10, 11, 0]])
+    inputs = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    scorer(model, inputs, ids)
+    model.config.is_causal = False
+    torch.testing.assert_close(scorer(model, inputs, ids).log_probs, Scorer("off")(model, inputs, ids).log_probs)
+
+
+def test_an_adapter_that_goes_by_each_rows_tokens_keeps_its_rows():
+    def activated():
+        settings = {"alora_invocation_tokens": [7, 8], "init_lora_weights": False}
+        return peft.get_peft_model(tiny.lm(), peft.LoraConfig(r=2, task_type="CAUSAL_LM", **settings))
+
+    trainer = trainer_for(activated)
+    trainer.train()
+    assert "ALORA" in trainer.fast_path_report()["packing"].reason
+    assert "light_head" in assert_as_plain(activated)
 
 
 def test_a_fallback_is_reported_and_logged_once_with_its_reason(caplog):
