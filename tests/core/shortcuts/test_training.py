@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from trainersmith import CausalLMArguments, CausalLMTrainer, EncoderDecoderArguments, EncoderDecoderTrainer, Term
 from trainersmith.core.deferred import head
 from trainersmith.core.scoring.scorer import Scorer
-from trainersmith.core.shortcuts import packed_attention
+from trainersmith.core.shortcuts import packed_attention, packing
 
 import tiny
 import wrappers
@@ -29,6 +29,12 @@ ROWS = [
     [23, 24, 25, 26, 27, 28],
     [29, 30, 31],
 ]
+
+
+@pytest.fixture(autouse=True)
+def cheap_calls(monkeypatch):
+    """Rows that can't be packed form several groups, even in a tiny batch."""
+    monkeypatch.setitem(packing.CALL_COST, "cpu", 2)
 
 
 def loss(outputs, batch):
