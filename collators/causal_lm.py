@@ -1,7 +1,7 @@
 """The collator for decoder-only language models."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import DataError
 from ..losses.term import IGNORE_INDEX
 from .columns import as_tensor, collate_column, columns_of, pad
+from .pairs import collate_pairs, is_pair
 from .text import Tokens, encode_chat, encode_completion, encode_prompt, encode_text
 
 # Flags that tokenized rows carry for `generate`. They mean nothing in a batch to train on.
@@ -27,6 +28,7 @@ class CausalLMCollator:
     | a string, or `text` | everything, and one EOS that is added |
     | `prompt` and `completion`, as text or as chats | the completion, with its EOS |
     | `messages` | the assistant's turns |
+    | `prompt`, `chosen` and `rejected` | both completions, the second in `rejected_ids` and `rejected_labels` |
     | token ids, or `input_ids` shaped `(L,)` or `(1, L)` | `labels` if given, otherwise everything |
 
     A row's first label is -100, as nothing predicts it. A column with a value for each token is cut and padded with
@@ -41,9 +43,13 @@ class CausalLMCollator:
     tokenizer: Any = None
     _: KW_ONLY
     max_length: int | None = None
+    _reads_pairs: bool = field(default=True, init=False, repr=False)
 
     def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
-        encoded = [self._encode(_as_mapping(row)) for row in rows]
+        rows = [_as_mapping(row) for row in rows]
+        if self._reads_pairs and any(map(is_pair, rows)):
+            return collate_pairs(rows, self.tokenizer, self._pad_token_id(), self.max_length)
+        encoded = [self._encode(row) for row in rows]
         lengths = [len(row["input_ids"]) for row in encoded]
         pairs = [row.pop(_PAIR_MASK, None) for row in encoded]
         batch = {}

@@ -22,6 +22,16 @@ class RandomState:
         if self._on_device is not None:
             torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
 
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Run a block from this state, then carry on from where the generators were."""
+        present = RandomState(self._device)
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()
+
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:

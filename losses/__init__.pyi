@@ -13,6 +13,7 @@ from .latent import MMD as MMD
 from .latent import ImportanceWeighted as ImportanceWeighted
 from .perceptual import SSIM as SSIM
 from .perceptual import FeatureLoss as FeatureLoss
+from .preference import DPO as DPO
 from .quantization import Codebook as Codebook
 from .quantization import Commitment as Commitment
 from .reconstruction import BCE as BCE

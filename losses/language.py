@@ -27,6 +27,12 @@ def token_weights(batch: Batch) -> Tensor:
     return weights
 
 
+def row_weights(batch: Batch) -> Tensor:
+    """The weight of each row in a loss that has one value a row."""
+    weights: Tensor = batch.get("sample_weight", torch.ones_like(batch["labels"][:, 0]))
+    return weights
+
+
 @dataclass(eq=False)
 class NLL(Loss):
     """−log p(label), as in `torch.nn.functional.cross_entropy`.

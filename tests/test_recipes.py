@@ -125,3 +125,78 @@ def test_a_masked_diffusion_language_model():
     # A row is masked at the rate that it is divided by, so the scale averages 1.
     scale = prepare(model, {"input_ids": torch.full((50, 20_000), 2)})["scale"]
     assert scale.mean().item() == pytest.approx(1, abs=0.02)
+
+
+def log_probs_alone(model, prompt, completion):
+    logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(1)[range(len(completion)), completion]
+
+
+def test_simpo():
+    names = before_training("SimPO")
+    trainer, encode = names["trainer"], names["tokenizer"].encode
+    model = copy.deepcopy(trainer.model)
+    for _ in range(STEPS):
+        total = 0
+        for row in names["rows"]:
+            chosen, rejected = (
+                log_probs_alone(model, encode(row["prompt"]), encode(row[side] + "<|endoftext|>")).mean()
+                for side in ("chosen", "rejected")
+            )
+            total = total + F.softplus(1 - 2 * (chosen - rejected))
+        descend(total / 16, (model, RATE))
+    assert_trains_to(trainer, [trainer.model], [model])
+
+
+def test_multi_token_prediction():
+    trainer = before_training("Multi-token prediction")["trainer"]
+    model, head = copy.deepcopy((trainer.model, trainer.loss))
+    for _ in range(STEPS):
+        first, second = [], []
+        for ids in (row["input_ids"] for row in trainer.train_dataset):
+            states = model.model(ids[None]).last_hidden_state[0]
+            first.append(F.cross_entropy(model.lm_head(states[:-1]), ids[1:], reduction="none"))
+            second.append(F.cross_entropy(F.linear(states[:-2], head.weight, head.bias), ids[2:], reduction="none"))
+        descend(torch.cat(first).mean() + 0.3 * torch.cat(second).mean(), (model, RATE), (head, RATE))
+    assert_trains_to(trainer, (trainer.model, trainer.loss), (model, head))
+
+
+def assert_follows_policy_gradient(title, advantages, extra=lambda model, rows, encode: 0):
+    """Train a GRPO recipe, then take the same steps by hand on the completions that it sampled."""
+    names = before_training(title)
+    trainer, encode, rounds = names["trainer"], names["tokenizer"].encode, []
+
+    def reward(prompts, completions, completion_ids, **_):
+        rounds.append((prompts, completion_ids, torch.tensor(names["brevity"](completions))))
+        return rounds[-1][2].tolist()
+
+    trainer.reward_funcs = [reward]
+    model, start = copy.deepcopy(trainer.model), nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+    trainer.train()
+    assert len(rounds) == STEPS
+    by_prompt = {row["prompt"]: row for row in names["rows"]}
+    for prompts, completions, rewards in rounds:
+        weights = torch.cat([advantages(group) for group in rewards.view(-1, 4)])
+        sums = [log_probs_alone(model, encode(p), c).sum() for p, c in zip(prompts, completions, strict=True)]
+        policy = -(torch.stack(sums) * weights).sum() / sum(map(len, completions))
+        descend(policy + extra(model, [by_prompt[prompt] for prompt in prompts], encode), (model, RATE))
+    actual, wanted = (nn.utils.parameters_to_vector(each.parameters()) - start for each in (trainer.model, model))
+    assert wanted.abs().max() > 0
+    torch.testing.assert_close(actual, wanted, rtol=0, atol=2e-3 * wanted.abs().max().item())
+
+
+def test_leave_one_out_advantages():
+    def advantages(group):
+        return torch.stack([group[i] - group[torch.arange(4) != i].mean() for i in range(4)])
+
+    assert_follows_policy_gradient("Leave-one-out advantages", advantages)
+
+
+def test_grpo_with_a_supervised_term():
+    def supervised(model, rows, encode):
+        shown = [encode(row["shown"]) for row in rows]
+        return -0.5 * torch.stack([log_probs_alone(model, ids[:1], ids[1:]).mean() for ids in shown]).mean()
+
+    assert_follows_policy_gradient(
+        "GRPO with a supervised term", lambda r: (r - r.mean()) / (r.std() + 1e-4), supervised
+    )

@@ -73,6 +73,11 @@ class TextLossTrainer(CausalLMTrainer):
     def _format(self) -> CausalFormat:
         return CausalFormat(*self._format_parts(), longest_opening=self._settings.prompt_length)
 
+    def _default_collator(self) -> Any:
+        collator: Any = super()._default_collator()
+        collator._reads_pairs = False  # The prompt of a pair is all that the text loss needs.
+        return collator
+
     def _reads_all_columns(self) -> bool:
         return True  # The `prompt` column tells a row's own prompt from plain text.
 

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from ...errors import ModelError, SettingError
+from ...models.adapter_config import checked_adapter_settings
 from ...models.prompted_files import MANIFEST
 from ...models.prompted_lm import PromptedLM
 from ..forward import model_name
@@ -64,6 +65,7 @@ def with_model_loaded(given: dict[str, Any], prompt_encoder: nn.Module | None) -
         kwargs = {"dtype": torch.float32, **trust, **(getattr(config, "model_init_kwargs", None) or {})}
         if (quantization := loaded.pop("quantization_config", None)) is not None:
             kwargs["quantization_config"] = quantization
+        checked_adapter_settings(name, **kwargs)
         loaded["model"] = AutoModelForCausalLM.from_pretrained(name, **kwargs)
     if given.get("processing_class") is None:
         loaded["processing_class"] = AutoTokenizer.from_pretrained(name, **trust)

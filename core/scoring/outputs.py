@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from ...errors import LossError, ModelError
 from ..deferred.feature_rules import cast, elementwise
 from ..deferred.recipe import Recipe, in_chunks
+from ..deferred.tensor import recipe_of
+from ..modes import evaluating
 
 _EXTRAS = {"entropy", "is_top"}
 
@@ -40,12 +43,14 @@ class Forward:
         recipe: The logits, which may not have been computed.
         columns: `(B, T)`, the column of the logits for each position of the input.
         raw: What the model returned.
+        hidden: Gives a layer's hidden states.
         padded: Calls the model again, where `raw` doesn't hold the true values at the padding.
     """
 
     recipe: Recipe
     columns: Tensor
     raw: Any
+    hidden: Callable[[int], Tensor]
     padded: Callable[[], Any] | None
 
 
@@ -70,6 +75,7 @@ class TokenOutputs:
         self._usual_extras, self._rescore = usual_extras, rescore
         self._statistics: dict[str, Tensor] = {}
         self._recipe = _tempered(forward.recipe, temperature)
+        self._own_rows = torch.arange(len(labels))
         self.token_shape = labels.shape
         self._labels = self._select(labels)
 
@@ -96,16 +102,28 @@ class TokenOutputs:
     @cached_property
     def logits(self) -> Tensor:
         """The model's logits, `(B, T, vocabulary)` and not shifted."""
-        logits, columns = read_logits(self._exact), self._forward.columns
-        if logits.shape[1] == columns.shape[1] and (columns == torch.arange(columns.shape[1])).all():
+        logits, columns = read_logits(self._exact), self._forward.columns[self._own_rows]
+        if logits.shape[:2] == columns.shape and (columns == torch.arange(columns.shape[1])).all():
             return logits
-        return logits[torch.arange(len(columns))[:, None], columns]
+        return logits[self._own_rows[:, None], columns]
 
     @property
     def aux_loss(self) -> Tensor | None:
         """A mixture of experts' load-balancing loss, where the model returns one."""
         aux_loss = self._raw("aux_loss")
         return aux_loss if isinstance(aux_loss, Tensor) else None
+
+    def hidden(self, layer: int = -1) -> Tensor:
+        """The hidden state that predicts each label, `(B, T, features)`. Layer 0 is the embeddings."""
+        states, (rows, width) = recipe_of(self._forward.hidden(layer)), self._forward.recipe.positions
+        if len(states.positions) != 2 or states.positions[0] != rows:
+            raise LossError(f"The hidden states have shape {tuple(states.shape)}, but the logits have {rows} rows.")
+        # Counted from the end, as the logits are, because a soft prompt may lengthen only one of the two.
+        own_width = states.positions[1]
+        columns = self._places % width + own_width - width
+        if (columns < 0).any():
+            raise LossError(f"The hidden states have {own_width} positions, too few for logits with {width}.")
+        return self._spread(states.rows(self._places // width * own_width + columns))
 
     def map_logits(self, fn: Callable[..., Tensor], *tensors: Tensor | TokenOutputs) -> Tensor:
         """Apply a per-token function to the logits, a chunk of supervised positions at a time.
@@ -125,15 +143,26 @@ class TokenOutputs:
         return self._spread(in_chunks(lambda *rows: (fn(*rows),), inputs)[0])
 
     def under(self, model: nn.Module) -> TokenOutputs:
-        """The outputs of another model, such as a teacher, for the same batch. They carry no gradient."""
-        with torch.no_grad():
+        """The outputs of another model, such as a teacher, for the same batch. It runs without dropout or gradient."""
+        with torch.no_grad(), evaluating(model):
             return self._rescore(model)
+
+    def part(self, rows: range, width: int, rescore: Callable[[nn.Module], TokenOutputs]) -> TokenOutputs:
+        """The outputs of some rows, for labels that are lengthened in front to `width`."""
+        row, column = self._scored // self.token_shape[1], self._scored % self.token_shape[1]
+        kept = ((row >= rows.start) & (row < rows.stop)).nonzero()[:, 0]
+        part = copy.copy(self)
+        part._scored = ((row - rows.start) * width + column + width - self.token_shape[1])[kept]
+        part._places, part._labels = self._places[kept.cpu()], self._labels[kept]
+        part._own_rows, part.token_shape = torch.tensor(rows), torch.Size((len(rows), width))
+        part._statistics, part._rescore = {}, rescore
+        return part
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or hasattr(type(self), name) or (value := self._raw(name)) is None:
             raise AttributeError(
-                f"The outputs have no {name!r}. They offer log_probs, entropy, logsumexp, is_top, logits and "
-                "map_logits, and what the model returns: for hidden_states, set model.config.output_hidden_states."
+                f"The outputs have no {name!r}. They offer log_probs, entropy, logsumexp, is_top, logits, hidden "
+                "and map_logits, and what the model returns."
             )
         return value
 

@@ -1,6 +1,7 @@
 """From a batch of tokens to `TokenOutputs`, through the model's own forward."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor, nn
 
 from ...errors import DataError, ModelError
 from ...losses.term import IGNORE_INDEX
+from ..deferred.recipe import current_modes
 from ..deferred.tensor import recipe_of
 from ..forward import forward_arguments, forward_parameters
+from ..randomness import RandomState
 from ..shortcuts.parts import find_parts
 from ..shortcuts.paths import FastPaths, is_right_padded
 from ..shortcuts.unpadded import Unpadded
 from ..upstream.models import compiler_of
+from .hidden import HiddenStates
 from .outputs import Forward, TokenOutputs, read_logits
 
 
@@ -29,6 +33,7 @@ class Scorer:
     def __init__(self, plain_reason: str | None = None, sharded: bool = False) -> None:
         self.paths = FastPaths(plain_reason, sharded)
         self._usual_extras: dict[bool, set[str]] = {True: set(), False: set()}
+        self._inner_layers_are_read: set[tuple[int, bool]] = set()
 
     def __call__(
         self,
@@ -61,7 +66,7 @@ class Scorer:
 
         shared = groups.tolist() if isinstance(groups, Tensor) else groups
         shared = shared if shared is not None and prompt_width and len(set(shared)) < len(shared) else None
-        forward = self._run(model, inputs, mask, shared, prompt_width)
+        forward = self._run(model, inputs, mask, shared, prompt_width, labels.device)
         _check_labels(host_labels[scored], forward.recipe.width)
         places = torch.arange(len(mask))[:, None] * forward.recipe.positions[1] + forward.columns
         return TokenOutputs(
@@ -75,7 +80,13 @@ class Scorer:
         )
 
     def _run(
-        self, model: nn.Module, inputs: Mapping[str, Any], mask: Tensor, groups: Sequence[int] | None, prompt_width: int
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+        mask: Tensor,
+        groups: Sequence[int] | None,
+        prompt_width: int,
+        device: torch.device,
     ) -> Forward:
         causal = "decoder_input_ids" not in inputs
         real, columns = mask, torch.arange(mask.shape[1]).expand(mask.shape)
@@ -92,9 +103,32 @@ class Scorer:
         if compiler is not None and self.paths.off is None and not self.paths.sharded and find_parts(module)[0]:
             # Deferred logits can't leave a compiled graph, so the backbone alone is compiled.
             shortcuts.model, shortcuts.compiler = module, compiler
-        with shortcuts.installed():
-            raw = shortcuts.model(**arguments)
+        key = id(model), torch.is_grad_enabled()
+        draws, modes = RandomState(device), current_modes(device)
 
+        def run() -> tuple[Any, HiddenStates]:
+            states = HiddenStates(every_layer=key in self._inner_layers_are_read)
+            shortcuts.observer = states.observe
+            shortcuts.calls.clear()
+            # Where no backbone can be asked for its layers, as in an encoder-decoder, the model is.
+            asks = {"output_hidden_states": True} if states.every_layer and not find_parts(module)[0] else {}
+            with shortcuts.installed():
+                return shortcuts.model(**arguments | (asks and forward_arguments(model, asks))), states
+
+        @cache
+        def run_for_every_layer() -> tuple[Any, HiddenStates]:
+            # Keeping every layer costs memory, so it starts when a loss first asks, by repeating that pass.
+            self._inner_layers_are_read.add(key)
+            with draws.replayed(), torch.set_grad_enabled(key[1]), modes():
+                return run()
+
+        def hidden(layer: int) -> Any:
+            if (found := states.layer(layer, raw)) is not None:
+                return found
+            again, every_layer = run_for_every_layer()
+            return every_layer.layer(layer, again)
+
+        raw, states = run()
         logits = read_logits(raw)
         if len(logits) != len(mask) or logits.shape[1] < real.shape[1]:
             raise ModelError(
@@ -109,7 +143,7 @@ class Scorer:
             with Unpadded(FastPaths("the padding is needed", self.paths.sharded), model).installed():
                 return model(**arguments)
 
-        return Forward(recipe_of(logits), columns, raw, padded if shortcuts.has_zero_padding else None)
+        return Forward(recipe_of(logits), columns, raw, hidden, padded if shortcuts.has_zero_padding else None)
 
 
 def _real_positions(inputs: Mapping[str, Any]) -> Tensor:

@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from torch import nn
 from transformers import GenerationConfig
 
+from ...collators.pairs import REJECTED
 from ...errors import DataError, SettingError
 from ...losses.base import Batch
 from ...losses.language import NLL
@@ -19,8 +20,10 @@ from ..checks.causality import check_causal
 from ..checks.vocabulary import check_token_ids, vocabulary_sizes
 from ..forward import own_module
 from ..loading.columns import TOKEN_COLUMNS, with_token_tensors
+from ..modes import evaluating
 from ..sampling.generation import generate_within_context, generation_config
 from ..scoring.outputs import TokenOutputs
+from ..scoring.pairs import PairOutputs, score_pairs
 from ..scoring.scorer import Scorer
 from ..upstream.engine import inside_forward, shards_parameters, unwrap
 
@@ -116,16 +119,28 @@ class TokenFormat(ABC):
 
     # ---- Scoring ----
 
-    def score(self, model: nn.Module, batch: Batch, check: bool = False) -> TokenOutputs:
+    def score(self, model: nn.Module, batch: Batch, check: bool = False) -> TokenOutputs | PairOutputs:
         """The model's predictions of `batch["labels"]`. With `check`, first make sure that it can't see them."""
+
+        def under(other: nn.Module) -> Any:
+            with torch.no_grad(), evaluating(other):
+                return self.score(other, batch)
+
         with self.accelerator.autocast():
             module, inputs = self.scoring_inputs(model, batch)
             if check:
                 check_causal(module, inputs, batch["labels"])
-            return self.scorer(module, inputs, batch["labels"], rescore=lambda other: self.score(other, batch))
+            if REJECTED["labels"] in batch:
+                return score_pairs(self.scorer, module, inputs, batch, under)
+            return self.scorer(module, inputs, batch["labels"], rescore=under)
 
     def default_terms(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         """The NLL, and a mixture of experts' load-balancing loss."""
+        if isinstance(outputs, PairOutputs):
+            raise SettingError(
+                "The rows are pairs, which have no default loss. Pass loss=losses.DPO(reference), or one of your own "
+                "that reads outputs.chosen and outputs.rejected. losses.NLL() learns the chosen text alone."
+            )
         terms = NLL(self.settings.label_smoothing_factor)(outputs, batch)
         if outputs.aux_loss is not None:
             model = own_module(self.model)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...collators.causal_lm import CausalLMCollator
 from ...collators.columns import pad
+from ...collators.pairs import REJECTED
 from ...errors import DataError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
@@ -63,6 +64,10 @@ class CausalFormat(TokenFormat):
     def collate_prompts(self, prompts: list[Any]) -> Batch:
         batch = CausalLMCollator(self.tokenizer)([_without_answer(prompt_row(prompt)) for prompt in prompts])
         return {name: batch[name] for name in ("input_ids", "attention_mask")}
+
+    def vocabulary_sizes(self) -> dict[str, int]:
+        sizes = super().vocabulary_sizes()
+        return sizes | ({REJECTED["input_ids"]: sizes["input_ids"]} if sizes else {})
 
     def references(self, batch: Batch) -> list[list[int]]:
         return [reference for _, reference in self.split_rows(batch)]

@@ -13,6 +13,7 @@ from ..objective.evaluation import Evaluation, Request
 from ..objective.own_loss import NoLossError
 from ..sampling.generation import SAVED_SAMPLES, padded, save_samples
 from ..scoring.outputs import TokenOutputs, read_logits
+from ..scoring.pairs import PairOutputs
 from .base import TokenFormat
 from .rows import RowCounts
 
@@ -43,7 +44,7 @@ class TokenEvaluation(Evaluation):
         self, terms: Mapping[str, Term], weights: Mapping[str, float], objective: Tensor, outputs: Any, batch: Batch
     ) -> None:
         super().add_terms(terms, weights, objective, outputs, batch)
-        if isinstance(outputs, TokenOutputs):
+        if isinstance(outputs, TokenOutputs | PairOutputs):
             count = (batch["labels"] != IGNORE_INDEX).sum()
             self.add_sums({"token_accuracy": (outputs.is_top.sum(), count), "nll": (-outputs.log_probs.sum(), count)})
 
@@ -69,7 +70,7 @@ class TokenEvaluation(Evaluation):
             return None
         if self._generated is not None:
             return self._tokens.decode(self._generated), self._tokens.decode(self._tokens.references(batch))
-        if not isinstance(outputs, TokenOutputs):
+        if not isinstance(outputs, TokenOutputs | PairOutputs):
             raise SettingError("metrics= needs this trainer's own outputs, or predict_with_generate=True.")
         return outputs.map_logits(lambda logits: logits), batch["labels"]
 

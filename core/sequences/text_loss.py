@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 from ...collators.columns import pad
 from ...errors import LossError
 from ...losses.base import Batch
+from ...losses.language import row_weights
 from ...losses.term import IGNORE_INDEX, Term
 from ..modes import without_dropout
 from ..sampling.generation import generate_within_context
@@ -35,18 +36,13 @@ def text_term(text_loss: TextLoss, tokens: CausalFormat, model: nn.Module, batch
     if torch.is_grad_enabled():
         log_probs = _log_probs(tokens, model, prompts, samples, groups).view(-1, count)
         values = values + (leave_one_out(losses).to(log_probs) * (log_probs - log_probs.detach())).mean(dim=1)
-    return Term(values, per=_row_weights)
+    return Term(values, per=row_weights)
 
 
 def leave_one_out(losses: Tensor) -> Tensor:
     """Each loss less the mean of the others in its row. That baseline doesn't depend on it, so it adds no bias."""
     count = losses.shape[1]
     return (losses - losses.mean(dim=1, keepdim=True)) * count / (count - 1)
-
-
-def _row_weights(batch: Batch) -> Tensor:
-    weights: Tensor = batch.get("sample_weight", torch.ones_like(batch["labels"][:, 0]))
-    return weights
 
 
 def _sample(

@@ -59,6 +59,8 @@ class Shortcuts:
         real: Which positions of the model's input are tokens, on the host, where the caller knows.
         mask: The same, as the tensor that the model is given.
         reads_tokens_only: Whether the caller reads the model's output at the tokens alone.
+        observer: Stands between the model and each backbone, on the plain path too. It gets a function that makes the
+            call, and the call's keywords.
     """
 
     paths: FastPaths
@@ -66,6 +68,7 @@ class Shortcuts:
     real: Tensor | None = None
     mask: Tensor | None = None
     reads_tokens_only: bool = False
+    observer: Callable[[Callable[..., Any], dict[str, Any]], Any] | None = None
     calls: Counter[nn.Module] = field(default_factory=Counter)
 
     def run(self, call: Call, key: Any) -> Any:
@@ -90,12 +93,20 @@ class Shortcuts:
             reason = _BYPASSED if heads else "the model has no nn.Linear as wide as its vocabulary, or a compiled one"
             report.note(LIGHT_HEAD, off or reason)
         with ExitStack() as stack:
-            # LongRoPE's rows are told apart for the result's sake, so even where the shortcuts are off.
-            for backbone in (each for each in backbones if not off or long_context_start(each) < math.inf):
-                stack.enter_context(intercepted(backbone, self.call_backbone))
+            for backbone in backbones:
+                stack.enter_context(intercepted(backbone, self._intercept))
             for head in () if off or bypassed else heads:
                 stack.enter_context(light_head(head, report, self.paths.sharded))
             yield
+
+    def _intercept(self, backbone: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def call(**keywords: Any) -> Any:
+            # LongRoPE's rows are told apart for the result's sake, so even where the shortcuts are off.
+            if self.paths.off and long_context_start(backbone) == math.inf:
+                return forward(*args, **keywords)
+            return self.call_backbone(backbone, forward, args, keywords)
+
+        return call(**kwargs) if self.observer is None else self.observer(call, kwargs)
 
     def call_backbone(self, backbone: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.calls[backbone] += 1
