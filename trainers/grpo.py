@@ -208,7 +208,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
         def work(module: nn.Module) -> tuple[Tensor, None]:
             scores = partial(score, module, logs=True), partial(score, module, logs=False)
-            modules = module, self._loss_parameters.module
+            modules = module, self._companions.loss.module
             return self._objective(
                 self.loss_terms, scores, modules, completed(inputs), self.state, self._evaluation
             ), None

@@ -84,12 +84,12 @@ class LossTrainer(HookedTrainer):
                 "there is exact under gradient accumulation only if every micro-batch counts the same. Override "
                 "loss_terms instead to get the exact gradient."
             )
-        self._check_beside_model()
+        self._companions.prepare(unwrap(self.model))
 
     @property
     def ema_model(self) -> nn.Module | None:
         """With `ema_decay`, the moving average of the model: a frozen copy in eval mode. Otherwise None."""
-        average = self._moving_average(check=not self.is_in_train)
+        average = self._companions.average(unwrap(self.model), check=not self.is_in_train)
         return average.model if average else None
 
     # ---- What users override ----
@@ -281,7 +281,7 @@ class LossTrainer(HookedTrainer):
         except IndexError:
             check_token_ids(batch, largest_table(model))
             raise
-        self._checks_next_batch, parameters = False, self._loss_parameters
+        self._checks_next_batch, parameters = False, self._companions.loss
         rerun = Rerun(model, parameters.module, self._to_device, lambda other: self._outputs_and_terms(model, other)[1])
         reported, shares, weights = coupling.weigh(terms, batch, counts, self.state, rerun)
         loss = objective(shares, weights, outputs, trains=step is not None, check=self._settings.run_checks)

@@ -3,19 +3,19 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length, unwrap_peft_model
 
-from ..averaging import MODEL_FOLDER, MovingAverage, check_averaging
+from ..averaging import MODEL_FOLDER
 from ..checkpoints import weights
 from ..checkpoints.data_position import ResumedLoader
 from ..checkpoints.progress import Progress, checkpoint_to_resume
@@ -27,7 +27,7 @@ from ..checks.rows import naming_rows
 from ..checks.safeguards import Safeguards
 from ..forward import adapter_arguments
 from ..loading.frames import RowsAttribute, as_rows
-from ..objective.parameters import LossParameters
+from ..objective.companions import AfterOptimizer, Companions
 from ..objective.side_optimizer import optimizer_like_the_models
 from ..settings import ArgsWithDefaults, SafetySettings
 from ..signatures import by_name, extends, tolerating
@@ -44,16 +44,6 @@ Collator = Callable[[Any], Any]
 _LATER_ARGUMENTS = {"compute_loss": ("num_items_in_batch", 4), "log": ("start_time", 2), "_get_train_sampler": ("", 1)}
 
 
-class _AfterOptimizer(TrainerCallback):
-    """Upstream has no method that runs between the optimizer's step and the scheduler's, but it has this event."""
-
-    def __init__(self, call: Callable[[], None]) -> None:
-        self._call = call
-
-    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        self._call()
-
-
 class HookedTrainer(Trainer):
     """The parent of every trainer. It calls the safeguards and the checkpoints at the right points of the loop."""
 
@@ -65,8 +55,7 @@ class HookedTrainer(Trainer):
     """Columns to keep, although `forward` doesn't take them."""
     _signature_columns: Any
     _safeguards: Safeguards | None = None
-    _known_loss_parameters: LossParameters | None = None
-    _known_average: MovingAverage | None = None
+    _known_companions: Companions | None = None
     _step_was_skipped = False
     _staging_folder: Path | None = None
     _items_in_step: Any = None
@@ -171,78 +160,29 @@ class HookedTrainer(Trainer):
     # ---- What is trained beside the model ----
 
     @property
-    def _loss_parameters(self) -> LossParameters:
-        loss = self._given_loss()
-        if self._known_loss_parameters is None or self._known_loss_parameters.loss is not loss:
-            self._known_loss_parameters = LossParameters(loss, self.accelerator)
-        return self._known_loss_parameters
+    def _companions(self) -> Companions:
+        self._known_companions = self._known_companions or Companions(self.accelerator)
+        self._known_companions.choose(self._given_loss(), self._ema_decay())
+        return self._known_companions
 
-    def _moving_average(self, check: bool = False) -> MovingAverage | None:
-        """The average of the present model. With `check`, it starts anew if that model's parameters were replaced."""
-        if not (decay := self._ema_decay()):
-            return None
-        model, known = unwrap(self.model), self._known_average
-        if known is None or known.source is not model or (check and not known.fits(model)):
-            check_averaging(decay, model, self.accelerator)
-            self._known_average = MovingAverage(model, self.accelerator)
-        return self._known_average
-
-    def _check_beside_model(self) -> None:
-        """Refuse what the engine can't do, and place the loss and copy the model before the engine takes over."""
-        self._loss_parameters.prepare(unwrap(self.model))
-        self._moving_average(check=True)
-
-    def _begin_beside_model(self, model: nn.Module) -> None:
+    def _begin_companions(self, model: nn.Module) -> None:
         def choose() -> Any:
             return self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args)
 
-        loss, average = self._loss_parameters, self._moving_average()
-        new_optimizer = partial(optimizer_like_the_models, args=self.args, choose=choose)
-        loss.begin_run(model, self.optimizer, new_optimizer, afresh=self.model_init is not None)
-        if loss.has_own_optimizer and self._has_users_optimizer:
+        def end_step() -> None:
+            taken = not (self._step_was_skipped or self.accelerator.optimizer_step_was_skipped)
+            companions.end_step(self.optimizer, getattr(self._settings, "loss_learning_rate", None), taken)
+
+        companions, new_optimizer = self._companions, partial(optimizer_like_the_models, args=self.args, choose=choose)
+        if companions.begin_run(model, self.optimizer, new_optimizer, afresh=self.model_init is not None):
+            self.add_callback(AfterOptimizer(end_step))
+        if companions.loss.has_own_optimizer and self._has_users_optimizer:
             logger.warning(
                 "Your optimizer lacks the parameters of the loss, so they get one of the kind that `optim` names. To "
                 "train them with yours, give it loss.parameters() too."
             )
-        if average:
-            average.begin_run()
         if self._progress.resumed_from:
-            self._load_beside_model(self._progress.resumed_from, for_resume=True)
-        if loss.trained or average:
-            self.add_callback(_AfterOptimizer(self._follow_optimizer))
-
-    def _follow_optimizer(self) -> None:
-        taken = not (self._step_was_skipped or self.accelerator.optimizer_step_was_skipped)
-        if self._loss_parameters.trained:
-            self._loss_parameters.end_step(self.optimizer, getattr(self._settings, "loss_learning_rate", None), taken)
-        if taken and self._known_average and (decay := self._ema_decay()):
-            self._known_average.update(decay)
-
-    def _end_beside_model(self) -> None:
-        self.pop_callback(_AfterOptimizer)
-        if self._known_average:
-            self._settle_weights()
-            self._known_average.end_run()
-
-    def _settle_weights(self) -> None:
-        """A schedule-free optimizer rewrites the weights before an evaluation. It must not do so to the average."""
-        if to_eval_mode := getattr(self.optimizer, "eval", None):
-            to_eval_mode()
-
-    def _weights_to_evaluate(self) -> AbstractContextManager[None]:
-        average = self._moving_average(check=True) if getattr(self._settings, "eval_with_ema", False) else None
-        if average is None:
-            return nullcontext()
-        if average.is_outdated:
-            logger.warning("The model's weights have changed since training, so they are evaluated, not their average.")
-            return nullcontext()
-        self._settle_weights()
-        return average.in_source()
-
-    def _load_beside_model(self, folder: Path, for_resume: bool = False) -> None:
-        self._loss_parameters.load(unwrap(self.model), folder, for_resume)
-        if average := self._moving_average():
-            average.load(folder)
+            companions.load(model, self._progress.resumed_from, for_resume=True)
 
     # ---- Setting up ----
 
@@ -282,7 +222,8 @@ class HookedTrainer(Trainer):
             if self._safeguards:
                 self._safeguards.close()
             self._safeguards = None
-            self._end_beside_model()
+            self.pop_callback(AfterOptimizer)
+            self._companions.end_run(self.optimizer)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         dataset = getattr(dataloader, "dataset", None)
@@ -305,12 +246,12 @@ class HookedTrainer(Trainer):
         return self._progress.start(start, step, self.args.process_index, not self.args.ignore_data_skip)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_beside_model()
+        self._companions.prepare(unwrap(self.model))
         prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         if is_sharded_at_load(model := unwrap(self.model)):
             share_tied_shards(model)
-        self._begin_beside_model(model)
-        loss = self._loss_parameters.module
+        self._begin_companions(model)
+        loss = self._companions.loss.module
         self._safeguards = Safeguards(model, loss, self.accelerator, self._settings, self._progress.skips)
         self._begin_run(self._progress.resumed_from)
         return prepared
@@ -409,11 +350,11 @@ class HookedTrainer(Trainer):
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         # A loss's parameters are clipped together with the model's, which waits until both norms are known.
-        return None if self._loss_parameters.trained else super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+        return None if self._companions.loss.trained else super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         # Upstream calls this once a step, between the last backward pass and the optimizer.
-        loss, is_clipped = self._loss_parameters, grad_norm is not None
+        loss, is_clipped = self._companions.loss, grad_norm is not None
         if loss.trained:
             loss.gather_gradients(model)
         grad_norm = super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
@@ -459,12 +400,13 @@ class HookedTrainer(Trainer):
         return super().evaluate(eval_dataset, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        model, uses_average = unwrap(self.model), getattr(self._settings, "eval_with_ema", False)
         self.add_callback(counter := BatchCounter())
         try:
             with (
                 naming_rows(getattr(dataloader, "dataset", None), "the evaluation data", self._check_rows),
-                self._loss_parameters.evaluating(unwrap(self.model)),
-                self._weights_to_evaluate(),
+                self._companions.loss.evaluating(model),
+                self._companions.averaged(model, self.optimizer) if uses_average else nullcontext(),
             ):
                 output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
@@ -485,9 +427,7 @@ class HookedTrainer(Trainer):
                 self._staging_folder = staged.parent
                 super()._save_checkpoint(model, trial)
                 if self.args.should_save:
-                    self._loss_parameters.save(unwrap(self.model), staged, for_resume=not self.args.save_only_model)
-                    if average := self._moving_average():
-                        average.save(staged)
+                    self._companions.save(unwrap(self.model), staged, for_resume=not self.args.save_only_model)
                 if not self.args.save_only_model:
                     self._progress.position.save(staged, self.args.process_index)
                     self._save_run_files(staged)
@@ -517,8 +457,8 @@ class HookedTrainer(Trainer):
         model, folder = unwrap(self.model), Path(output_dir or str(self.args.output_dir))
         # A checkpoint holds these two in a form that it can resume from.
         if self._staging_folder is None and self.args.should_save:
-            self._loss_parameters.save(model, folder)
-        if self._staging_folder is None and (average := self._moving_average(check=True)):
+            self._companions.loss.save(model, folder)
+        if self._staging_folder is None and (average := self._companions.average(model, check=True)):
             with average.in_source():
                 super().save_model(str(folder / MODEL_FOLDER), _internal_call=True)
         if not is_sharded_at_load(model) or isinstance(unwrap_peft_model(model), PreTrainedModel):
@@ -551,7 +491,7 @@ class HookedTrainer(Trainer):
 
     def _load_best_model(self) -> None:
         self._load_weights(str(self.state.best_model_checkpoint), super()._load_best_model)
-        self._load_beside_model(Path(str(self.state.best_model_checkpoint)))
+        self._companions.load(unwrap(self.model), Path(str(self.state.best_model_checkpoint)))
 
     def _load_weights(self, folder: str, load_upstream: Callable[[], None]) -> None:
         model, has_engine = unwrap(self.model), self.is_deepspeed_enabled or self.is_fsdp_enabled
