@@ -113,7 +113,7 @@ def test_training_arguments_are_taken_whole_and_left_unchanged(saved, texts, cls
         ({"loss": {"Focal": {"gama": 1}}}, "Did you mean 'gamma'"),
         ({"loss": "nowhere:f"}, "can't be imported"),
         ({"loss": "math:sqr"}, "Did you mean 'sqrt'"),
-        ({"task": "grpo", "compute_metrics": "math:sqrt"}, "isn't a setting of the task 'grpo'"),
+        ({"task": "grpo", "data_collator": "math:sqrt"}, "isn't a setting of the task 'grpo'"),
         ({"format_version": 2}, "newer"),
     ],
 )

@@ -31,7 +31,7 @@ def test_a_hand_written_loop_gets_the_gradient_of_one_batch():
         coupling.begin_batch()
         weighed = coupling.weigh(terms(batch), batch, True, TrainerState(), Rerun(model, nn.Identity(), dict, terms))
         weighted_sum(weighed.shares, weighed.weights).backward()
-    coupling.check_replay()
+    coupling.end_step()
 
     tiny.assert_same_gradient({name: p.grad for name, p in model.named_parameters()}, expected)
     torch.testing.assert_close(step.terms["spread"], model(whole(rows())["x"]).std())
