@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...errors import DataError, ModelError
+from ...errors import ModelError
 from ...losses.term import IGNORE_INDEX
+from ..checks.vocabulary import check_token_ids
 from ..deferred.recipe import current_modes
 from ..deferred.tensor import recipe_of
 from ..forward import forward_arguments, forward_parameters
@@ -67,7 +68,7 @@ class Scorer:
         shared = groups.tolist() if isinstance(groups, Tensor) else groups
         shared = shared if shared is not None and prompt_width and len(set(shared)) < len(shared) else None
         forward = self._run(model, inputs, mask, shared, prompt_width, labels.device)
-        _check_labels(host_labels[scored], forward.recipe.width)
+        check_token_ids({"labels": host_labels.masked_fill(~scored, IGNORE_INDEX)}, {"labels": forward.recipe.width})
         places = torch.arange(len(mask))[:, None] * forward.recipe.positions[1] + forward.columns
         return TokenOutputs(
             forward,
@@ -165,11 +166,3 @@ def _moved_left(inputs: Mapping[str, Any], mask: Tensor) -> tuple[dict[str, Any]
     if "labels" in moved:
         moved["labels"] = moved["labels"].masked_fill(~real.to(moved["labels"].device), IGNORE_INDEX)
     return moved, real, order.argsort(1).clamp(max=kept.shape[1] - 1)
-
-
-def _check_labels(labels: Tensor, vocabulary: int) -> None:
-    if len(outside := labels[(labels < 0) | (labels >= vocabulary)]):
-        raise DataError(
-            f"The label {int(outside[0])} is outside the model's vocabulary of {vocabulary}. Mark unsupervised "
-            "positions with -100, and call model.resize_token_embeddings after adding tokens."
-        )
