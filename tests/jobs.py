@@ -192,6 +192,16 @@ def wrapped_lm(lm, **settings):
     return ts.CausalLMTrainer(model, args, **data(WORDS), processing_class=tiny.tokenizer(), loss=focal)
 
 
+def preferences(lm, **settings):
+    rows = [{"prompt": word, "chosen": " yes", "rejected": " " + WORDS[i - 1]} for i, word in enumerate(WORDS)]
+
+    def state_size(outputs, batch):
+        return {"state_size": outputs.rejected.hidden()[..., :4].square().sum((1, 2))}
+
+    loss, args = losses.DPO(tiny.lm("gpt2"), beta=0.02) + state_size, arguments(ts.CausalLMArguments, **settings)
+    return ts.CausalLMTrainer(lm(), args, **data(rows), processing_class=tiny.tokenizer(), loss=loss)
+
+
 def causal_lm_compiled(lm, **settings):
     return causal_lm(lm, torch_compile=True, torch_compile_backend="eager", **settings)
 

@@ -34,6 +34,7 @@ ON_DDP = [
     "sparse_autoencoder",
     "table_autoencoder",
     "encoder_decoder",
+    "preferences",
     *ON_ZERO,
 ]
 JOBS = {
