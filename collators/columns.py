@@ -11,6 +11,10 @@ from ..errors import DataError
 
 Side = Literal["left", "right"]
 
+SIZES = "trainersmith.sizes"
+"""Some columns, such as an image's patches, are the rows' parts end to end. This one says, for each row, how long its
+part of each of them is."""
+
 
 class RowError(DataError):
     """A fault in one row of a batch. A trainer uses `row` to name the row of the data set instead."""

@@ -20,6 +20,10 @@ class SafetySettings:
     max_skipped_steps: int = setting(5, "Stop after this many steps in a row with a NaN or infinite gradient.")
 
 
+def fused_kernels_setting() -> Any:
+    return setting(False, "Use variable-length attention, a compiled head and CUDA graphs for decoding.", kw_only=True)
+
+
 class ArgsWithDefaults(Generic[Arguments_co]):
     """A descriptor that reads as its owner's `args`, with any setting that they lack taken from the class `defaults`.
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from transformers import GenerationConfig, TrainingArguments
 
-from ..core.settings import SafetySettings, setting
+from ..core.settings import SafetySettings, fused_kernels_setting, setting
 
 
 @dataclass
@@ -26,6 +26,7 @@ class LanguageArguments(LossArguments):
 
     max_length: int | None = setting(None, "Cut longer rows to this many tokens. By default, the model's context.")
     fast_path: bool = setting(True, "Skip padding and chunk the head, where that computes the same function.")
+    fused_kernels: bool = fused_kernels_setting()
     predict_with_generate: bool = setting(False, "Give the metrics generated tokens instead of logits.")
     generation_max_length: int | None = setting(None, "The most new tokens to generate. By default, 64.")
     generation_num_beams: int | None = setting(None, "The number of beams. By default, decoding is greedy.")

@@ -93,7 +93,7 @@ class EncoderDecoderTrainer(LossTrainer):
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return new_scorer(self._settings.fast_path, self._is_sharded)
+        return new_scorer(self._settings, self._is_sharded)
 
     @property
     def _fast_paths(self) -> FastPaths:

@@ -28,7 +28,7 @@ from ..core.sampling.forward import prompt_key
 from ..core.sampling.tokens import Completions, generate_tokens, is_encoder_decoder, with_model_defaults
 from ..core.scoring.scorer import Scorer
 from ..core.sequences.base import new_scorer
-from ..core.settings import ArgsWithDefaults, SafetySettings, setting
+from ..core.settings import ArgsWithDefaults, SafetySettings, fused_kernels_setting, setting
 from ..core.shortcuts.report import Shortcut
 from ..core.signatures import by_name, extends, overrides
 from ..core.upstream.engine import inside_forward, unwrap
@@ -51,6 +51,7 @@ class CustomGRPOConfig(SafetySettings, GRPOConfig):
         None, "Whether the policy's own generate returns the prompt too. By default: if every row starts with it."
     )
     fast_path: bool = setting(True, "Run each group's prompt once, and score only the completions' tokens.")
+    fused_kernels: bool = fused_kernels_setting()
     loss_learning_rate: float | None = setting(
         None, "The rate for a loss's parameters. By default, the model's.", kw_only=True
     )
@@ -279,7 +280,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return new_scorer(self._settings.fast_path, self._is_sharded)
+        return new_scorer(self._settings, self._is_sharded)
 
     def _score(self, model: nn.Module, sequences: Sequences, entropy: bool, aux_loss: bool) -> Scores:
         if model is self.ref_model and not self._reference_is_checked and not self._is_sharded:

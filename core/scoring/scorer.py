@@ -29,10 +29,11 @@ class Scorer:
     Args:
         plain_reason: If given, the plain path is always taken: one padded call of the model, with its full logits.
         sharded: Whether the parameters are sharded over the processes.
+        fused: Whether to use fused and compiled kernels.
     """
 
-    def __init__(self, plain_reason: str | None = None, sharded: bool = False) -> None:
-        self.paths = FastPaths(plain_reason, sharded)
+    def __init__(self, plain_reason: str | None = None, sharded: bool = False, fused: bool = False) -> None:
+        self.paths = FastPaths(plain_reason, sharded, fused)
         self._usual_extras: dict[bool, set[str]] = {True: set(), False: set()}
         self._inner_layers_are_read: set[tuple[int, bool]] = set()
 

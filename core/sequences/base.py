@@ -180,5 +180,5 @@ class TokenFormat(ABC):
         return inside_forward(self.model, work)[1]
 
 
-def new_scorer(fast_path: bool, is_sharded: bool) -> Scorer:
-    return Scorer(None if fast_path else "fast_path is off", is_sharded)
+def new_scorer(settings: Any, is_sharded: bool) -> Scorer:
+    return Scorer(None if settings.fast_path else "fast_path is off", is_sharded, settings.fused_kernels)

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
+from ..devices import sent
+
+_PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "per_layer_inputs")
 _PER_ROW = ("encoder_hidden_states", "encoder_attention_mask")
 # A backbone gets these from its language model's `**kwargs`, and doesn't read them.
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "labels", "logits_to_keep")
@@ -37,7 +39,8 @@ def _names_of(forward: Callable[..., Any]) -> tuple[str, ...]:
 class Call:
     """
     Attributes:
-        tokens: The arguments shaped `(B, T, ...)`, apart from the mask.
+        tokens: The arguments shaped `(B, T, ...)`, apart from the mask. Positions with several axes, as for the
+            patches of an image, are `(B, T, axes)` here.
         rows: The arguments with one entry for each row.
         flags: The arguments that say what to return.
         mask: The attention mask, if one was given.
@@ -76,8 +79,11 @@ class Call:
         if (positions := tokens.get("position_ids")) is not None:
             if mask is None:
                 raise Unsupported(f"{name} is called with position_ids and no mask, which may describe packed rows")
-            tokens["position_ids"] = positions.expand(shape) if positions.shape == (1, shape[1]) else positions
-        if not shape.numel() or any(each.shape != shape for each in tokens.values() if each is not first):
+            positions = positions.movedim(0, -1) if positions.ndim == 3 else positions
+            tokens["position_ids"] = (
+                positions.expand(shape[0], *positions.shape[1:]) if len(positions) == 1 else positions
+            )
+        if not shape.numel() or any(each.shape[:2] != shape for each in tokens.values()):
             raise Unsupported(f"the arguments of {name} aren't all shaped (batch, tokens)")
         return cls(backbone, forward, tokens, rows, flags, mask)
 
@@ -94,8 +100,12 @@ class Call:
         return next((name for name in _CACHES if name in argument_names(self.backbone)), None)
 
     def run(self, **overrides: Any) -> Any:
-        mask = {} if self.mask is None else {"attention_mask": self.mask}
-        return self.forward(**{**self.tokens, **self.rows, **self.flags, **mask, "return_dict": True, **overrides})
+        arguments = {**self.tokens, **self.rows, **self.flags, "return_dict": True}
+        if self.mask is not None:
+            arguments["attention_mask"] = self.mask
+        if (positions := self.tokens.get("position_ids")) is not None and positions.ndim == 3:
+            arguments["position_ids"] = positions.movedim(-1, 0)
+        return self.forward(**arguments | overrides)
 
     def as_asked(self, output: Any) -> Any:
         """`run` always gives a `ModelOutput`, but the caller may have asked for a tuple."""
@@ -109,13 +119,13 @@ class Call:
     def at(self, rows: Tensor, columns: Tensor, mask: Tensor | None) -> Call:
         """A call on some of the tokens. `rows` is `(n, 1)` or like `columns`, and all three are on the host."""
         device = self.prompt.device
-        places = (rows * self.shape[1] + columns).to(device)
+        places = sent(rows * self.shape[1] + columns, device)
         tokens = {
             name: each.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
             for name, each in self.tokens.items()
         }
-        per_row = {name: each[rows[:, 0].to(device)] for name, each in self.rows.items()}
-        return replace(self, tokens=tokens, rows=per_row, mask=None if mask is None else mask.long().to(device))
+        per_row = {name: each[sent(rows[:, 0], device)] for name, each in self.rows.items()}
+        return replace(self, tokens=tokens, rows=per_row, mask=None if mask is None else sent(mask.long(), device))
 
     def states(self, output: Mapping[str, Any]) -> dict[tuple[str, int | None], Tensor]:
         """The tensors in this call's output, each as `(B, T, features)`, by their field and their place in it."""

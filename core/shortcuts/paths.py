@@ -33,12 +33,14 @@ class FastPaths:
     Attributes:
         off: If given, why no shortcut is to be taken.
         sharded: Whether each call of a layer is a collective, so that every process must make the same calls.
+        fused: Whether to use fused and compiled kernels, and captured graphs.
         padding_was_read: For each call of a backbone, whether its padding was read the last time. If so it is run this
             time too, since running it afterwards costs more.
     """
 
     off: str | None = None
     sharded: bool = False
+    fused: bool = False
     padding_was_read: dict[Any, bool] = field(default_factory=dict)
     report: Report = field(default_factory=Report)
 

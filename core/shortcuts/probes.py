@@ -88,6 +88,8 @@ class Probes:
         if "inputs_embeds" in given.tokens:
             table = torch.randn(8, given.prompt.shape[-1], generator=torch.Generator().manual_seed(0))
             tokens = {"inputs_embeds": table[_IDS].to(given.prompt)}
+        if (per_layer := given.tokens.get("per_layer_inputs")) is not None:
+            tokens["per_layer_inputs"] = per_layer[:1, :1].detach().expand(*_IDS.shape, *per_layer.shape[2:])
         rows = {name: each[:1].detach().expand(3, *each.shape[1:]) for name, each in given.rows.items()}
         flags = {"return_dict": True} | ({"use_cache": False} if given.cache_name else {})
         return replace(given, tokens=tokens, rows=rows, flags=flags, mask=_REAL.long().to(device))
