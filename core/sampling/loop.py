@@ -10,10 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, MinLengthLogitsProcessor, StoppingCriteriaList
+from transformers import (
+    EosTokenCriteria,
+    GenerationConfig,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    MaxTimeCriteria,
+    MinLengthLogitsProcessor,
+    StoppingCriteriaList,
+)
 
 from ...errors import ModelError
 from .forward import ForwardOnly
+
+_LIMITS_AND_EOS = (MaxLengthCriteria, MaxTimeCriteria, EosTokenCriteria)
 
 
 @dataclass
@@ -23,10 +33,13 @@ class Completions:
     Attributes:
         ids: The new tokens, through the first EOS.
         log_probs: Their log-probabilities at the sampling temperature, before top-k and the like, where known.
+        stopped: Whether a stop string or another criterion ended the row, where known. EOS alone doesn't count, and
+            neither does a limit on length or time.
     """
 
     ids: list[list[int]]
     log_probs: list[list[float]] | None = None
+    stopped: list[bool] | None = None
 
 
 def sampling_temperature(config: GenerationConfig) -> float:
@@ -60,6 +73,8 @@ class DecodingLoop:
         batch_size, start = input_ids.shape
         device, temperature = input_ids.device, sampling_temperature(generation_config)
         process: Any = _without_repeats(logits_processor, generation_config)
+        ends = StoppingCriteriaList(each for each in stopping_criteria if type(each) in _LIMITS_AND_EOS)
+        stops = StoppingCriteriaList(each for each in stopping_criteria if type(each) not in _LIMITS_AND_EOS)
         # The rows that are still running, and the row of the last call that each continues. Both are on the host.
         running = torch.arange(batch_size)
         firsts, parents = map(torch.tensor, first_of_each(range(batch_size) if self.groups is None else self.groups))
@@ -70,6 +85,7 @@ class DecodingLoop:
 
         logits = next_logits(firsts, None)[parents.to(device)]
         unfinished = torch.ones(batch_size, dtype=torch.bool, device=device)
+        stopped = torch.zeros_like(unfinished)
         lengths, log_probs = torch.zeros(batch_size, dtype=torch.long, device=device), []
         while True:
             if len(running) < batch_size:
@@ -80,7 +96,9 @@ class DecodingLoop:
             log_probs.append(scaled.gather(1, tokens[:, None])[:, 0] - scaled.logsumexp(1))
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
             lengths += unfinished
-            unfinished &= ~stopping_criteria(input_ids, None)
+            if stops:
+                stopped |= unfinished & stops(input_ids, None)
+            unfinished &= ~(stopped | ends(input_ids, None))
             if self.room is not None:
                 unfinished &= lengths < self.room
 
@@ -91,10 +109,11 @@ class DecodingLoop:
                 running, parents = running[keep], parents[keep]
             logits, parents = next_logits(running, parents), torch.arange(len(running))
 
-        ends = lengths.tolist()
+        counts = lengths.tolist()
         return Completions(
-            [row[:end] for row, end in zip(input_ids[:, start:].tolist(), ends, strict=True)],
-            [row[:end] for row, end in zip(torch.stack(log_probs, dim=1).tolist(), ends, strict=True)],
+            [row[:end] for row, end in zip(input_ids[:, start:].tolist(), counts, strict=True)],
+            [row[:end] for row, end in zip(torch.stack(log_probs, dim=1).tolist(), counts, strict=True)],
+            stopped.tolist(),
         )
 
 
