@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..devices import on_host
 from .head import LinearHead
 from .recipe import Recipe, Stored, Weights, combined, narrowed
 
@@ -46,9 +47,9 @@ def elementwise(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Recip
         return replace(moved, axis=-1) if is_column else moved
 
     operands = list(map(aligned, values))
-    for place, needed in _needed(func, args).items():
-        if isinstance(args[place], Recipe) and (not has_features or needed.shape[-1:] == (1,)):
-            needed = (needed[..., 0] if has_features else needed).cpu().expand(positions)
+    for place, needed in _needed(func, args, has_features).items():
+        if isinstance(args[place], Recipe):
+            needed = (needed[..., 0] if has_features else needed).expand(positions)
             operands[place] = operands[place].only(needed) if not needed.all() else operands[place]
             if has_features and operands[place].axis is None:
                 operands[place] = operands[place].moved(lambda index: index[..., 0])
@@ -60,16 +61,17 @@ def elementwise(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Recip
     return result
 
 
-def _needed(func: Callable[..., Tensor], args: Sequence[Any]) -> dict[int, Tensor]:
-    """For each argument that a mask hides in part, where it is visible. A mask that is being trained hides nothing."""
+def _needed(func: Callable[..., Tensor], args: Sequence[Any], has_features: bool) -> dict[int, Tensor]:
+    """For each argument that a mask hides in part, the positions where it is visible, on the host."""
+    # A mask that is being trained hides nothing.
     masks = {place: each for place, each in enumerate(args) if isinstance(each, Tensor) and not each.requires_grad}
-    masks = {place: mask for place, mask in masks.items() if mask.ndim}
+    masks = {place: mask for place, mask in masks.items() if mask.ndim and (not has_features or mask.shape[-1] == 1)}
     if func.__name__ in _PRODUCTS and len(args) == 2:
-        return {1 - place: mask != 0 for place, mask in masks.items()}
+        return {1 - place: on_host(mask) != 0 for place, mask in masks.items()}
     if func.__name__ == "masked_fill" and 1 in masks:
-        return {0: ~masks[1]}
+        return {0: ~on_host(masks[1])}
     if func is torch.where and len(args) == 3 and 0 in masks:
-        return {1: masks[0], 2: ~masks[0]}
+        return {1: on_host(masks[0]).clone(), 2: ~on_host(masks[0])}
     return {}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..devices import on_host
 from .loss_rules import picked
 from .recipe import Recipe, combined
 
@@ -72,5 +73,5 @@ def _dimensions(part: Any) -> int:
 
 
 def _at(x: Recipe, parts: list[Any]) -> Recipe:
-    key = tuple(part.cpu() if isinstance(part, Tensor) else part for part in parts)
+    key = tuple(on_host(part) if isinstance(part, Tensor) else part for part in parts)
     return x.moved(lambda index: index[key])

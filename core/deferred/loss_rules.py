@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..devices import on_host, sent
 from .recipe import OnDemand, Recipe, Stored, combined, in_chunks, narrowed
 
 
@@ -47,9 +48,9 @@ def cross_entropy(
         return None
     if not isinstance(target, Tensor) or target.shape != x.positions or target.dtype != torch.long:
         return None
-    labels, on_host = target.flatten().clone(), target.flatten().cpu()
-    counted = on_host != ignore_index
-    if ((on_host[counted] < 0) | (on_host[counted] >= x.width)).any():
+    labels, host_labels = target.flatten().clone(), on_host(target).flatten().clone()
+    counted = host_labels != ignore_index
+    if ((host_labels[counted] < 0) | (host_labels[counted] >= x.width)).any():
         return None
 
     weight = None if weight is None else weight.clone()
@@ -61,7 +62,7 @@ def cross_entropy(
     def compute(places: Tensor) -> Tensor:
         if not is_fused:
             return in_chunks(lambda rows: (rows,), [(each, places)])[0]
-        own = Stored(labels).rows(places)
+        own = sent(host_labels[places], labels.device)
         losses = -replace(x, is_log_softmax=False).statistics(places, own, ())["log_probs"]
         return (losses if weight is None else losses * weight[own]).to(each.sample.dtype)[:, None]
 

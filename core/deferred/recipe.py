@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...errors import ModelError
 from ...losses.precision import widened
+from ..devices import on_host, sent
 from ..upstream.tensors import times_changed
 from .head import LinearHead, chunks, plain_statistics
 
@@ -35,7 +36,7 @@ class Stored:
     values: Tensor
 
     def rows(self, places: Tensor) -> Tensor:
-        return self.values.index_select(0, places.to(self.values.device))
+        return self.values.index_select(0, sent(places, self.values.device))
 
 
 class OnDemand:
@@ -163,7 +164,7 @@ class Recipe:
         def compute(places: Tensor) -> Tensor:
             kept = needed[places].nonzero()[:, 0]
             rows = self.rows(places[kept])
-            return rows.new_zeros(len(places), self.width).index_copy(0, kept.to(rows.device), rows)
+            return rows.new_zeros(len(places), self.width).index_copy(0, sent(kept, rows.device), rows)
 
         return Recipe.of(OnDemand(compute, len(needed)), self.shape, self.sample)
 
@@ -181,7 +182,7 @@ class Recipe:
         inputs = self.columns[0][1].flatten()[places]
         for head, earlier, earlier_labels, values in self.known:
             if head.is_same(self.head) and values.keys() >= set(extras) and torch.equal(inputs, earlier):  # noqa: SIM102
-                if torch.equal(labels, earlier_labels):
+                if labels is earlier_labels or torch.equal(on_host(labels), on_host(earlier_labels)):
                     return values
         with self._graph():
             values = self.head.statistics(self._arguments(places)[0], labels, extras)

@@ -16,7 +16,7 @@ from .stock import foreign_code
 
 
 @contextmanager
-def light_head(head: Any, report: Report, sharded: bool) -> Iterator[None]:
+def light_head(head: Any, report: Report, sharded: bool, fused: bool = False) -> Iterator[None]:
     report.vocabularies.add(head.out_features)
     if not sharded:
         with intercepted(head, partial(_on_deferred_input, report)):
