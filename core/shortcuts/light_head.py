@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,21 +20,24 @@ from .stock import foreign_code
 def light_head(head: Any, report: Report, sharded: bool, fused: bool = False) -> Iterator[None]:
     report.vocabularies.add(head.out_features)
     if not sharded:
-        with intercepted(head, partial(_on_deferred_input, report)):
+        with intercepted(head, partial(_on_deferred_input, report, fused)):
             yield
     elif type(head).forward is nn.Linear.forward and foreign_code(head) is None:
-        with intercepted(head, _copies), head.register_forward_hook(lambda _, __, output: _from_copies(report, output)):
+        hook = head.register_forward_hook(lambda _, __, output: _from_copies(report, fused, output))
+        with hook, intercepted(head, _copies):
             yield
     else:
         report.note(LIGHT_HEAD, "the parameters are sharded, and the head has an adapter, a hook or its own forward")
         yield
 
 
-def _on_deferred_input(report: Report, head: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _on_deferred_input(
+    report: Report, fused: bool, head: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     """Whatever the head does to its input, adapters included, is then deferred too."""
     if not args:
         return forward(**kwargs)
-    return _noted(report, forward(_deferred(report, args[0]), *args[1:], **kwargs))
+    return _noted(report, fused, forward(_deferred(report, args[0]), *args[1:], **kwargs))
 
 
 def _copies(head: nn.Linear, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -43,11 +47,11 @@ def _copies(head: nn.Linear, forward: Callable[..., Any], args: Any, kwargs: Any
     return tuple(each.clone() for each in (args[0], head.weight, head.bias) if each is not None)
 
 
-def _from_copies(report: Report, output: Any) -> Any:
+def _from_copies(report: Report, fused: bool, output: Any) -> Any:
     if not isinstance(output, tuple):
         return output
     logits = _deferred(report, output[0]) @ output[1].T
-    return _noted(report, logits + output[2].to(logits.dtype) if len(output) == 3 else logits)
+    return _noted(report, fused, logits + output[2].to(logits.dtype) if len(output) == 3 else logits)
 
 
 def _deferred(report: Report, hidden: Tensor) -> Tensor:
@@ -56,6 +60,8 @@ def _deferred(report: Report, hidden: Tensor) -> Tensor:
     return defer(Recipe.stored(hidden.clone()), report, torch.clone, [hidden])
 
 
-def _noted(report: Report, logits: Any) -> Any:
+def _noted(report: Report, fused: bool, logits: Any) -> Any:
     report.note(LIGHT_HEAD, None if isinstance(logits, Deferred) else "the head's own code needs all its input at once")
+    if fused and isinstance(logits, Deferred) and (recipe := logits.deferred.recipe).head is not None:
+        logits.deferred.recipe = replace(recipe, head=replace(recipe.head, fused=True))
     return logits
