@@ -17,6 +17,7 @@ from ..collators.tensor import TensorCollator
 from ..core.batches import count_rows, without_labels
 from ..core.checks.model import check_model as check_model
 from ..core.checks.vocabulary import check_token_ids, largest_table, vocabulary_sizes
+from ..core.devices import keep_on_host
 from ..core.forward import call_forward, forward_arguments, own_module
 from ..core.loading.columns import KeepColumns, as_batch, tensor_collator, with_token_tensors
 from ..core.loading.repeats import CollateMarked, FilledStream, fills_last_batch, for_each_process, without_repeats
@@ -225,6 +226,9 @@ class LossTrainer(HookedTrainer):
             for loaded in epoch_iterator:
                 batch, counts = self._real_rows(loaded, training=True)
                 batch = self._prepared(self._row_counts.take(batch) if self._row_counts else batch)
+                if self._fast_paths is not None:
+                    # The device has little left to do now. During the step, reading a mask would drain its queue.
+                    keep_on_host(batch.values())
                 step.add(batch, counts)
                 yield batch
 

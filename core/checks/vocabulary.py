@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...collators.columns import RowError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
+from ..devices import on_host
 
 
 def vocabulary_sizes(model: Any) -> dict[str, int]:
@@ -31,6 +32,7 @@ def check_token_ids(batch: Batch, sizes: Mapping[str, int]) -> None:
     for name, size in sizes.items():
         if not isinstance(ids := batch.get(name), Tensor) or not ids.ndim:
             continue
+        ids = on_host(ids)
         bad = (ids >= size) | ((ids < 0) & ((ids != IGNORE_INDEX) | (name != "labels")))
         if bad.any():
             raise RowError(

@@ -14,6 +14,7 @@ from ...losses.base import Batch
 from ...losses.precision import widened
 from ...losses.term import IGNORE_INDEX, Per, StepTerm, Term
 from ..batches import count_rows
+from ..devices import sent
 
 
 def next_tokens(batch: Batch) -> Tensor:
@@ -56,7 +57,7 @@ def numerator(name: str, term: Term, batch: Batch) -> Tensor:
                 "Keep the batch dimension first, or give the term a per= that fits its shape."
             )
         return values.sum() if values.ndim == 1 else values.mean() * rows
-    weights = weights_of(term.per, batch).to(values.device)
+    weights = sent(weights_of(term.per, batch), values.device)
     if values.shape != weights.shape:
         raise LossError(
             f"The term {name!r} has shape {tuple(values.shape)}, but per={term.per!r} needs {tuple(weights.shape)}. "
@@ -118,7 +119,7 @@ class Step:
         rows = sum(map(count_rows, self.batches))
         if self._accelerator is None:
             return rows
-        total: Tensor = self._accelerator.reduce(torch.tensor(float(rows), device=self._accelerator.device), "sum")
+        total: Tensor = self._accelerator.reduce(sent(torch.tensor(float(rows)), self._accelerator.device), "sum")
         return total
 
     def counts_now(self, accelerator: Accelerator) -> bool:
@@ -190,7 +191,7 @@ class Step:
         counts: Any = [sum(denominator(per, batch) for batch in batches) for per in pers]
         self._own_counts.update(zip(pers, counts, strict=True))
         if self._accelerator:
-            own = [torch.as_tensor(count, dtype=torch.float32, device=self._accelerator.device) for count in counts]
+            own = [sent(torch.as_tensor(count, dtype=torch.float32), self._accelerator.device) for count in counts]
             counts = self._accelerator.gather(torch.stack(own)[None]).mean(0)
         self._denominators.update(zip(pers, counts, strict=True))
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..deferred.tensor import can_defer, computed
+from ..devices import on_host
 from ..upstream.models import intercepted
 from .call import Call, Unsupported
 from .layouts import extents, run_trimmed
@@ -59,7 +60,6 @@ class Shortcuts:
 
     Attributes:
         real: Which positions of the model's input are tokens, on the host, where the caller knows.
-        mask: The same, as the tensor that the model is given.
         reads_tokens_only: Whether the caller reads the model's output at the tokens alone.
         observer: Stands between the model and each backbone, on the plain path too. It gets a function that makes the
             call, and the call's keywords.
@@ -98,7 +98,7 @@ class Shortcuts:
             for backbone in backbones:
                 stack.enter_context(intercepted(backbone, self._intercept))
             for head in () if off or bypassed else heads:
-                stack.enter_context(light_head(head, report, self.paths.sharded))
+                stack.enter_context(light_head(head, report, self.paths.sharded, self.paths.fused))
             yield
 
     def _intercept(self, backbone: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -161,23 +161,14 @@ class Shortcuts:
 
     def real_positions(self, call: Call) -> Tensor:
         """The positions to run, on the host. A causal backbone that gets no mask still needn't run final padding."""
-        known = self.real is not None and self.real.shape == call.shape
-        if (
-            known
-            and self.real is not None
-            and (is_right_padded(self.real) if call.mask is None else self._is_ours(call))
-        ):
-            return self.real
         if call.mask is None:
+            if self.real is not None and self.real.shape == call.shape and is_right_padded(self.real):
+                return self.real
             return torch.ones(call.shape, dtype=torch.bool)
-        mask = call.mask.cpu()
+        mask = on_host(call.mask)
         if ((mask != 0) & (mask != 1)).any():
             raise Unsupported("the attention mask holds other values than 0 and 1")
         return mask.bool()
-
-    def _is_ours(self, call: Call) -> bool:
-        # The user's forward may have changed the mask in place.
-        return call.mask is self.mask and self.is_stock
 
     def deferred(self, call: Call, pieces: Sequence[Piece], snapshot: Snapshot | None, key: Any) -> Any:
         """The pieces in the caller's shape. Without a snapshot, the one piece is the padded call itself."""

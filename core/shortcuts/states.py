@@ -15,6 +15,7 @@ from transformers import DynamicCache
 
 from ..deferred.recipe import Recipe, Stored, Weights, current_modes
 from ..deferred.tensor import Ledger, defer
+from ..devices import sent
 from ..randomness import seeded
 from .call import Call
 
@@ -113,7 +114,7 @@ class _States:
             index, states = piece.index.flatten()[places], piece.states[self.key]
             order.append((index >= 0).nonzero()[:, 0])
             missing[order[-1]] = False
-            index = index[order[-1]].to(states.device)
+            index = sent(index[order[-1]], states.device)
             if states.is_contiguous():
                 parts.append(states.flatten(0, 1).index_select(0, index))
             else:

@@ -30,7 +30,7 @@ from ..loading.frames import RowsAttribute, as_rows
 from ..objective.companions import AfterOptimizer, Companions
 from ..objective.side_optimizer import optimizer_like_the_models
 from ..settings import ArgsWithDefaults, SafetySettings
-from ..signatures import by_name, extends, tolerating
+from ..signatures import by_name, extends, overrides, tolerating
 from .engine import is_sharded_at_load, shards_parameters, unwrap
 from .fsdp import shard_with_its_part, share_tied_shards
 from .preemption import Preemption
@@ -74,7 +74,7 @@ class HookedTrainer(Trainer):
         check_settings(self.args, self._settings)
         self._progress = Progress()
         # Upstream reads a model's config while it sets up, in this method and again at the start of `train`.
-        self._setting_up = ExitStack()
+        self._setting_up, self._during_step = ExitStack(), ExitStack()
         with self._setting_up:
             self._adopt(given.get("model"))
             super().__init__(*args, **kwargs)
@@ -216,7 +216,7 @@ class HookedTrainer(Trainer):
             self._run_folder(kwargs.get("trial")).warn_of_earlier_run()
         self._before_run(self._progress.resumed_from)
         try:
-            with self._preemption.listening() if self._preemption else nullcontext():
+            with self._preemption.listening() if self._preemption else nullcontext(), self._during_step:
                 return super()._inner_training_loop(batch_size, *args, **kwargs)
         finally:
             if self._safeguards:
@@ -327,6 +327,9 @@ class HookedTrainer(Trainer):
             if not batches and self.state.global_step == 0:
                 raise no_rows("train_dataset")
             self._safeguards.non_finite.begin_step(self._tr_loss)
+            if not self.is_deepspeed_enabled and not overrides(self, "training_step"):
+                # The filter waits for each micro-batch's loss, and a step with a non-finite one is left out anyway.
+                self._during_step.enter_context(temporarily(self.args, logging_nan_inf_filter=False))
         return batches, num_items
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
@@ -354,6 +357,7 @@ class HookedTrainer(Trainer):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         # Upstream calls this once a step, between the last backward pass and the optimizer.
+        self._during_step.close()
         loss, is_clipped = self._companions.loss, grad_norm is not None
         if loss.trained:
             loss.gather_gradients(model)
@@ -376,6 +380,7 @@ class HookedTrainer(Trainer):
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: nn.Module, trial: Any, epoch: Any, *args: Any, **kwargs: Any
     ) -> None:
+        self._during_step.close()
         if self._progress.preempted:
             return  # The epoch was cut short. Its evaluation and checkpoint belong to the run that finishes it.
         self._progress.pause(epoch, self.state.global_step)
