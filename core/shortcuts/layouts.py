@@ -6,9 +6,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from ..devices import on_host, sent
 from ..upstream.models import has_neftune
 from .call import Call
-from .packed_attention import PackedMask
+from .packed_attention import OnVarlen, no_cache, run_pack
 from .packing import Pack
 from .states import Piece
 
@@ -19,12 +20,12 @@ def run_as_given(call: Call, real: Tensor) -> Piece:
     return Piece(output, call.states(output), torch.arange(real.numel()).view_as(real).masked_fill(~real, -1))
 
 
-def run_packed(call: Call, pack: Pack) -> Piece:
+def run_packed(call: Call, pack: Pack, on_varlen: OnVarlen | None = None) -> Piece:
     """The pack as one row, in which each token keeps the position id that it has in the batch."""
     sources, width = pack.sources(call.shape[1])[None], call.shape[1]
     packed = call.with_positions().at(sources // width, sources % width, None)
     with _noise_as_when_padded(call, sources // width, sources % width):
-        output = packed.run(attention_mask=PackedMask.of(pack, call.prompt.device), **_no_cache(call))
+        output = run_pack(packed, pack, on_varlen)
     return Piece(output, packed.states(output), pack.index(call.shape))
 
 
@@ -35,7 +36,7 @@ def run_trimmed(call: Call, real: Tensor, rows: Sequence[int]) -> Piece:
     own = real[chosen, columns]
     trimmed = call.at(chosen, columns, None if call.mask is None else own)
     with _noise_as_when_padded(call, chosen, columns):
-        output = trimmed.run(**_no_cache(call))
+        output = trimmed.run(**no_cache(call))
     index = torch.full(call.shape, -1)
     index[chosen, columns] = torch.arange(own.numel()).view_as(own).masked_fill(~own, -1)
     return Piece(output, trimmed.states(output), index)
@@ -58,22 +59,20 @@ def _noise_as_when_padded(call: Call, rows: Tensor, columns: Tensor) -> Iterator
     """NEFTune's noise shrinks with the width of its input, so the embedding is given the padded batch."""
     with ExitStack() as hooks:
         if (embedding := noisy_embedding(call)) is not None:
+            places = sent(rows, call.prompt.device), sent(columns, call.prompt.device)
             hooks.enter_context(embedding.register_forward_pre_hook(lambda *_: (call.prompt,)))
-            hooks.enter_context(embedding.register_forward_hook(lambda _, __, vectors: vectors[rows, columns]))
+            hooks.enter_context(embedding.register_forward_hook(lambda _, __, vectors: vectors[places]))
         yield
-
-
-def _no_cache(call: Call) -> dict[str, bool]:
-    return {"use_cache": False} if call.cache_name else {}
 
 
 def common_prompts(call: Call, real: Tensor, groups: Sequence[int], limits: Tensor) -> Iterator[tuple[list[int], int]]:
     """The rows of each group, and how many of their first `limits` columns reach the backbone equal."""
     firsts = torch.tensor([groups.index(group) for group in groups])
     same = real == real[firsts]
-    on_device = firsts.to(call.prompt.device)
-    equal = [(each == each[on_device]).reshape(*real.shape, -1).all(-1) for each in call.tokens.values()]
-    same &= torch.stack(equal).all(0).cpu() | ~real
+    for tokens in call.tokens.values():
+        # Ids are on the host already. Of embeddings, only the verdict is brought there.
+        values = tokens if tokens.is_floating_point() else on_host(tokens)
+        same &= (values == values[sent(firsts, values.device)]).reshape(*real.shape, -1).all(-1).cpu() | ~real
     widths = same.cumprod(1).sum(1).minimum(limits)
     for first in firsts.unique().tolist():
         rows = (firsts == first).nonzero()[:, 0]

@@ -1,5 +1,6 @@
 """Attention over a pack that never looks at the blocks between its rows."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,13 +11,40 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from ..deferred.rules import METADATA
+from ..devices import sent
 from ..upstream.subclasses import as_plain_tensors
+from . import varlen
+from .call import Call
 from .packing import Pack
+from .parts import uses_flash_attention
+
+OnVarlen = Callable[[str | None], None]
 
 # Elsewhere a kernel launch costs more than some padding, so the segments are batched.
 ONE_BY_ONE_DEVICES = {"cpu"}
 # cuDNN is left out: it builds a plan for each new shape, which takes far longer than the step itself.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+
+
+def run_pack(packed: Call, pack: Pack, on_varlen: OnVarlen | None = None) -> Any:
+    """The backbone's output for a call on the tokens of `pack`.
+
+    Args:
+        on_varlen: If given, a variable-length kernel is used where it can be. This is told None, or else why not.
+    """
+    if uses_flash_attention(packed.backbone):
+        output = varlen.run_with_flash_attention(packed, pack)
+        if on_varlen is not None:
+            on_varlen(None)
+        return output
+    mask = PackedMask.of(pack, packed.prompt.device)
+    if on_varlen is not None:
+        mask.on_varlen, mask.key_repeats = on_varlen, varlen.key_repeats(packed.backbone)
+    return packed.run(attention_mask=mask, **no_cache(packed))
+
+
+def no_cache(call: Call) -> dict[str, bool]:
+    return {"use_cache": False} if call.cache_name else {}
 
 
 class _Batch(NamedTuple):
@@ -35,20 +63,29 @@ class PackedMask(Tensor):
     """
 
     pack: Pack
-    batches: tuple[list[_Batch], Tensor] | None
+    on_varlen: OnVarlen | None = None
+    key_repeats = 1
 
     @classmethod
     def of(cls, pack: Pack, device: torch.device) -> "PackedMask":
         tokens = sum(pack.sizes)
         mask = torch.zeros((), dtype=torch.bool, device=device).expand(1, 1, tokens, tokens).as_subclass(cls)
-        mask.pack, mask.batches = pack, None if device.type in ONE_BY_ONE_DEVICES else _batches(pack, device)
+        mask.pack = pack
         return mask
+
+    @cached_property
+    def spans(self) -> varlen.Spans:
+        return varlen.Spans(self.pack, self.device)
+
+    @cached_property
+    def batches(self) -> tuple[list[_Batch], Tensor]:
+        return _batches(self.pack, self.device)
 
     @cached_property
     def dense(self) -> Tensor:
         sizes = torch.tensor(self.pack.sizes)
         parents = torch.tensor([-1 if segment.parent is None else segment.parent for segment in self.pack.segments])
-        own, parent = (each.repeat_interleave(sizes).to(self.device) for each in (torch.arange(len(sizes)), parents))
+        own, parent = (sent(each.repeat_interleave(sizes), self.device) for each in (torch.arange(len(sizes)), parents))
         return (own[:, None] == own).logical_or_(parent[:, None] == own).tril_()[None, None]
 
     @classmethod
@@ -59,11 +96,17 @@ class PackedMask(Tensor):
                 return func(*args, **kwargs)
             if func is not F.scaled_dot_product_attention or not isinstance(kwargs.get("attn_mask"), cls):
                 return func(*_dense(args), **dict(zip(kwargs, _dense(list(kwargs.values())), strict=True)))
-            mask = kwargs.pop("attn_mask")
             kwargs.pop("is_causal", None)
-            if mask.batches is None:
-                return _attend_one_by_one(mask.pack, *args, **kwargs)
-            return _attend_in_batches(*mask.batches, *args, **kwargs)
+            return kwargs.pop("attn_mask").attend(*args, **kwargs)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        if self.on_varlen is not None:
+            self.on_varlen(reason := varlen.why_not_varlen(query, key, value, options.get("dropout_p", 0.0)))
+            if reason is None:
+                return varlen.attend(self.spans, self.key_repeats, query, key, value, options.get("scale"))
+        if self.device.type in ONE_BY_ONE_DEVICES:
+            return _attend_one_by_one(self.pack, query, key, value, **options)
+        return _attend_in_batches(*self.batches, query, key, value, **options)
 
 
 def _dense(value: Any) -> Any:
@@ -113,25 +156,21 @@ def _take(tokens: Tensor, places: Tensor, has_parents: bool) -> Tensor:
 def _batches(pack: Pack, device: torch.device) -> tuple[list[_Batch], Tensor]:
     """One batch of the segments with no parent and one of the rest, and where each token is in their outputs."""
     tokens = sum(pack.sizes)
-    places = torch.arange(tokens).split(pack.sizes)
-    roots = [(own, own) for own, segment in zip(places, pack.segments, strict=True) if segment.parent is None]
-    children = [
-        (own, torch.cat([places[segment.parent], own]))
-        for own, segment in zip(places, pack.segments, strict=True)
-        if segment.parent is not None
-    ]
+    segments = list(zip(torch.arange(tokens).split(pack.sizes), pack.keys(), strict=True))
+    roots = [(own, keys) for own, keys in segments if len(own) == len(keys)]
+    children = [(own, keys) for own, keys in segments if len(own) < len(keys)]
     batches, outputs = [], []
     for pairs in filter(None, (roots, children)):
         queries, keys = (pad_sequence(list(each), True, -1) for each in zip(*pairs, strict=True))
         visible = None
         if pairs is children:
             # A parent comes before its children in the pack. A padded query sees every key, and its output is dropped.
-            query, key = queries.to(device)[:, None, :, None], keys.to(device)[:, None, None, :]
+            query, key = sent(queries, device)[:, None, :, None], sent(keys, device)[:, None, None, :]
             visible = (key >= 0) & ((key <= query) | (query < 0))
-        batches.append(_Batch(_filled(queries, tokens).to(device), _filled(keys, tokens).to(device), visible))
+        batches.append(_Batch(sent(_filled(queries, tokens), device), sent(_filled(keys, tokens), device), visible))
         outputs.append(queries.flatten())
     # The padding, at -1, sorts first.
-    return batches, torch.cat(outputs).argsort()[-tokens:].to(device)
+    return batches, sent(torch.cat(outputs).argsort()[-tokens:], device)
 
 
 def _filled(places: Tensor, tokens: int) -> Tensor:

@@ -28,6 +28,14 @@ class Pack:
     def sizes(self) -> list[int]:
         return [len(segment.columns) for segment in self.segments]
 
+    def keys(self) -> list[Tensor]:
+        """For each segment, where the tokens that it attends to are in the pack: its parent's, then its own."""
+        places = torch.arange(sum(self.sizes)).split(self.sizes)
+        return [
+            own if segment.parent is None else torch.cat([places[segment.parent], own])
+            for own, segment in zip(places, self.segments, strict=True)
+        ]
+
     def sources(self, width: int) -> Tensor:
         """Where each packed token is in the flattened `(B, width)` input."""
         return torch.cat([segment.rows[0] * width + segment.columns for segment in self.segments])

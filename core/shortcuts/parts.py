@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.utils.generic import is_flash_attention_requested
 
 from ..upstream.models import attention_implementation, is_compiled, uses_attention_interface
 from .call import argument_names
@@ -69,13 +70,21 @@ def adapter_that_mixes(model: nn.Module) -> str | None:
     return min(kinds - _POSITIONWISE_ADAPTERS, default=None)
 
 
-def why_not_packed(backbone: Any) -> str | None:
+def uses_flash_attention(backbone: Any) -> bool:
+    """Whether the user chose FlashAttention, of any version, from its package or as a hub kernel."""
+    return is_flash_attention_requested(backbone.config)
+
+
+def why_not_packed(backbone: Any, fused: bool) -> str | None:
     """Packing is safe where positions meet only in attention, and attention obeys the mask and the position ids."""
     config, name = backbone.config, type(backbone).__name__
     if not uses_attention_interface(backbone) or "position_ids" not in argument_names(backbone):
         return f"{name} treats attention or positions in its own way"
-    if attention_implementation(config) != "sdpa":
-        return f"its attention is {attention_implementation(config)}, not sdpa"
+    if uses_flash_attention(backbone):
+        if not fused:
+            return "its attention is FlashAttention, which is given packed rows only with fused_kernels=True"
+    elif attention_implementation(config) != "sdpa":
+        return f"its attention is {attention_implementation(config)}, not sdpa or FlashAttention"
     if set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return "not all its layers are plain attention"
     if scales_by_column(backbone):

@@ -20,6 +20,7 @@ from .decoding import Cohort, decode
 from .layouts import run_as_given, run_packed, run_trimmed
 from .packing import pack_rows
 from .states import Piece, with_zero_padding
+from .varlen import attention_dtype
 
 # The last two rows share a prompt of two tokens.
 _IDS = torch.tensor([[3, 4, 5, 6, 7, 4], [7, 5, 3, 4, 6, 3], [7, 5, 6, 3, 5, 7]])
@@ -64,8 +65,13 @@ class Probes:
         start = _REAL & (torch.arange(6) < 3)
         return self._agrees("causal", lambda: [run_trimmed(self._call, start, range(3))], start)
 
-    def packs(self) -> bool:
-        return self._agrees("packs", lambda: [run_packed(self._call, pack_rows(_REAL, [([1, 2], 2)]))])
+    def packs(self, varlen: bool = False) -> bool:
+        """Whether packed rows and a shared prompt give the same, if `varlen` through a variable-length kernel."""
+        # Which kernel runs depends on the device and the precision.
+        weight = next(self._given.backbone.parameters())
+        name = "packs", varlen and (self._given.prompt.device, weight.dtype, attention_dtype(weight))
+        on_varlen = (lambda _: None) if varlen else None
+        return self._agrees(name, lambda: [run_packed(self._call, pack_rows(_REAL, [([1, 2], 2)]), on_varlen)])
 
     def caches(self, left_padding: bool) -> bool:
         """Whether two cached steps, before which the rows change places, give what the whole rows give."""

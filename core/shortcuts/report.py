@@ -9,6 +9,8 @@ from ..deferred.tensor import Ledger
 logger = logging.getLogger(__name__)
 
 PACKING, SHARED_PROMPT, LIGHT_HEAD, CACHED_DECODING = "packing", "shared_prompt", "light_head", "cached_decoding"
+# This one is reported only with `fused_kernels`.
+VARLEN = "varlen_attention"
 
 
 class Shortcut(NamedTuple):

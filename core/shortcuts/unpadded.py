@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 
 from . import layouts
 from .call import Call, Unsupported
+from .packed_attention import OnVarlen
 from .packing import by_length, pack_rows
 from .parts import why_not_packed
 from .paths import Shortcuts
 from .probes import Probes
-from .report import PACKING, SHARED_PROMPT
+from .report import PACKING, SHARED_PROMPT, VARLEN
 from .states import Snapshot, with_zero_padding
 from .stock import foreign_code
 
@@ -41,6 +43,8 @@ class Unpadded(Shortcuts):
         self.paths.report.note(PACKING, reason)
         if self.groups is not None:
             self.paths.report.note(SHARED_PROMPT, reason)
+        if self.paths.fused:
+            self.paths.report.note(VARLEN, reason)
 
     def call_backbone(self, backbone: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.compiler is None:
@@ -53,7 +57,7 @@ class Unpadded(Shortcuts):
             raise Unsupported("it is an encoder-decoder" if call.rows else "the backbone is asked for its cache")
         if self.short_and_long_rows(call):
             raise Unsupported("LongRoPE needs short and long rows in separate calls")
-        reason = self._why_not_packed(call)
+        reason, on_varlen = self._packing(call)
         # The rest of the model reads the routers' logits whole for its load-balancing loss, and masks them itself.
         balances = call.flags.get("output_router_logits", getattr(call.backbone.config, "output_router_logits", False))
         uses_zeros = self.paths.sharded or (bool(balances) and self.padding_is_unread)
@@ -79,12 +83,14 @@ class Unpadded(Shortcuts):
             self.paths.report.note(PACKING)
         else:
             self.fall_back(f"{reason}. Rows of similar length run together instead")
-        if real.all() and not shared:
+        # Even rows gain from packing too, since transformers waits for the device to look at any other mask.
+        avoids_wait = on_varlen is not None and reason is None and call.prompt.device.type != "cpu"
+        if real.all() and not shared and not avoids_wait:
             return call.as_asked(call.run())
 
         snapshot = None if uses_zeros else Snapshot(call.backbone)
         if reason is None:
-            pieces = [layouts.run_packed(call, pack_rows(real, shared))]
+            pieces = [layouts.run_packed(call, pack_rows(real, shared), on_varlen)]
         else:
             pieces = [layouts.run_trimmed(call, real, rows) for rows in by_length(extents.tolist(), call.prompt.device)]
         return with_zero_padding(call, pieces) if uses_zeros else self.deferred(call, pieces, snapshot, key)
@@ -97,18 +103,23 @@ class Unpadded(Shortcuts):
     def _zeros_key(self) -> Any:
         return id(self.model), torch.is_grad_enabled()
 
-    def _why_not_packed(self, call: Call) -> str | None:
-        """Why rows must be grouped by length instead. Raises `Unsupported` if they can't be, either.
+    def _packing(self, call: Call) -> tuple[str | None, OnVarlen | None]:
+        """Why rows must be grouped by length instead, and where to report if a variable-length kernel is to be tried.
 
-        Under sharding a probe is a collective, so nothing here depends on this process's rows.
+        Raises `Unsupported` if they can't be grouped, either. Under sharding a probe is a collective, so nothing here
+        depends on this process's rows.
         """
         backbone, name = call.backbone, type(call.backbone).__name__
         self.require_allowed()
         if reason := foreign_code(backbone, own_hooks=False):
             raise Unsupported(f"{reason}, and that code may need the padded batch")
-        probes, reason = Probes(call), why_not_packed(backbone)
+        probes, reason = Probes(call), why_not_packed(backbone, self.paths.fused)
+        if reason is None and self.paths.fused and probes.packs(varlen=True):
+            return None, partial(self.paths.report.note, VARLEN)
         if reason is None and probes.packs():
-            return None
+            if self.paths.fused:
+                self.paths.report.note(VARLEN, f"the kernel fails on {name}, or gives other outputs")
+            return None, None
         if not probes.ignores_padding() and probes.depends_on_batch():
             self.paths.report.say(
                 logging.WARNING,
@@ -117,7 +128,7 @@ class Unpadded(Shortcuts):
             )
         if not (probes.ignores_padding() and probes.is_causal()):
             raise Unsupported(f"a token's output in {name} depends on what follows it")
-        return reason or "its rows change when they are packed"
+        return reason or "its rows change when they are packed", None
 
     def _shared_prompts(self, call: Call, real: Tensor) -> list[tuple[list[int], int]]:
         if self.groups is None or self.prompt_lengths is None or self.real is None:

@@ -1,0 +1,114 @@
+"""A pack's attention in one call of a variable-length kernel: torch's own, or the FlashAttention that the user chose.
+
+Both take the segments end to end, and align the causal mask to the end of each one's keys. So a segment shares a prompt
+by having that prompt's keys put before its own.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.varlen import varlen_attn
+from transformers import Cache
+
+from ..devices import sent
+from ..upstream.attention import checkpointing_with_cache
+from .call import Call, Unsupported
+from .packing import Pack
+
+# Where torch has the kernel, and how to ask whether this device's takes the given heads.
+VARLEN_DEVICES: dict[str, Callable[[Any], bool]] = {"cuda": can_use_flash_attention}
+VARLEN_DTYPES = {torch.bfloat16, torch.float16}
+
+
+class Spans:
+    """Where each segment's queries and keys begin, as these kernels take it."""
+
+    def __init__(self, pack: Pack, device: torch.device) -> None:
+        keys = pack.keys()
+        sizes = pack.sizes, [len(each) for each in keys]
+        self.starts = [sent(torch.tensor([0, *accumulate(each)], dtype=torch.int32), device) for each in sizes]
+        self.longest = [max(each) for each in sizes]
+        self._keys = None if sizes[0] == sizes[1] else sent(torch.cat(keys), device)
+
+    def with_parents(self, tokens: Tensor) -> Tensor:
+        """The keys or values `(tokens, heads, width)`, with its parent's before those of each segment."""
+        # Unlike `index_select`, this adds up a shared prompt's gradients in a fixed order.
+        return tokens if self._keys is None else tokens[self._keys]
+
+
+def why_not_varlen(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> str | None:
+    """Why torch's kernel can't take these arguments of `scaled_dot_product_attention`, or None."""
+    if (takes := VARLEN_DEVICES.get(query.device.type)) is None:
+        return f"torch has no such kernel for the device {query.device.type}"
+    if (dtype := attention_dtype(query)) not in VARLEN_DTYPES:
+        return f"the attention runs in {dtype}, and the kernel needs bf16 or fp16"
+    if dropout:
+        return "the attention has dropout, which the kernel lacks"
+    # Some GPUs take fewer widths in the backward pass.
+    sample = query.new_empty((1, 1, 1, query.shape[-1]), dtype=dtype, requires_grad=True)
+    widths = {each.shape[-1] for each in (query, key, value)}
+    if len(widths) > 1 or min(widths) % 8 or not takes(SDPAParams(sample, sample, sample, None, 0.0, True, False)):
+        return f"the kernel doesn't take heads of width {' and '.join(map(str, sorted(widths)))} on this device"
+    return None
+
+
+def attention_dtype(query: Tensor) -> torch.dtype:
+    """The precision in which `scaled_dot_product_attention` would run. Autocast doesn't know the other kernel."""
+    kind = query.device.type
+    is_cast = torch.is_autocast_enabled(kind) and query.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_cast else query.dtype
+
+
+def attend(spans: Spans, repeats: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """`scaled_dot_product_attention` over a pack. `repeats` is how many query heads share each key head."""
+    if key.shape[1] == query.shape[1]:
+        # transformers repeats the shared heads wherever there is a mask. The backward pass needs only one of each.
+        key, value = key[:, ::repeats], value[:, ::repeats]
+    dtype = attention_dtype(query)
+    q, k, v = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
+    q, k, v = q.contiguous(), spans.with_parents(k).contiguous(), spans.with_parents(v).contiguous()
+    grouped = {"enable_gqa": True} if k.shape[1] != q.shape[1] else {}
+    output: Any = varlen_attn(q, k, v, *spans.starts, *spans.longest, scale=scale, window_size=(-1, 0), **grouped)
+    attended: Tensor = output[None].transpose(1, 2)
+    return attended
+
+
+def key_repeats(backbone: nn.Module) -> int:
+    """A number of neighbouring query heads that share a key head in every attention layer."""
+    layers = [each for each in backbone.modules() if "is_causal" in vars(each) or "num_key_value_groups" in vars(each)]
+    return math.gcd(*(getattr(each, "num_key_value_groups", 1) for each in layers)) or 1
+
+
+class _ParentKeys(Cache):
+    """Stores nothing. It is the one place where a model hands over its keys and values before it attends to them."""
+
+    def __init__(self, spans: Spans) -> None:
+        super().__init__(layers=[])
+        self._spans, self.was_used = spans, False
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.was_used = True
+        keys, values = (
+            self._spans.with_parents(each.squeeze(0).transpose(0, 1)).transpose(0, 1)[None]
+            for each in (key_states, value_states)
+        )
+        return keys, values
+
+
+def run_with_flash_attention(packed: Call, pack: Pack) -> Any:
+    """The output of a call on the tokens of `pack`, for a backbone that uses FlashAttention."""
+    spans = Spans(pack, packed.prompt.device)
+    # Without a cache, transformers would also wait for the device to search the position ids for rows.
+    cache = _ParentKeys(spans)
+    names = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+    arguments = dict(zip(names, [*spans.starts, *spans.longest], strict=True))
+    with checkpointing_with_cache(packed.backbone):
+        output = packed.run(**arguments, **{str(packed.cache_name): cache}, use_cache=False)
+    if not cache.was_used:
+        raise Unsupported(f"{type(packed.backbone).__name__} doesn't pass its keys through the cache")
+    return type(output)(**{name: value for name, value in output.items() if value is not cache})
