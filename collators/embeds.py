@@ -1,6 +1,5 @@
 """Rows whose prompts hold vectors, text or both."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import compress
@@ -13,10 +12,15 @@ from torch import Tensor
 from ..errors import DataError, SettingError
 from ..losses.term import IGNORE_INDEX
 from .columns import RowError, collate_column, columns_of, pad
+from .slots import BARE, ORDER, collate_slot, marker, split_at_markers
 from .text import encode_completion, render_chat, token_ids
 
-MARKER = "<embeds>"
-_PROMPT_COLUMNS = ("prompt", "prompt_embeds", "completion")
+_PROMPT_COLUMNS = ("prompt", BARE, "completion")
+# What a batch may hold besides its slots, with a meaning of its own.
+_RESERVED = {
+    *("prompt", "completion", "prompt_ids", "prompt_mask", ORDER, "labels", "truncated"),
+    *("input_ids", "inputs_embeds", "attention_mask", "sample_weight", "token_weights"),
+}
 
 
 @dataclass
@@ -24,22 +28,25 @@ class EmbedsCollator:
     """Batches rows that hold `prompt_embeds`, a `prompt` or both, and perhaps a `completion`.
 
     `prompt_embeds` is one vector or an `(n, d)` array, `prompt` is text or a chat, and `completion` is text, a chat
-    message or token ids. The vectors go where the prompt says `<embeds>`, otherwise in front of it. A batch has:
+    message or token ids. The vectors go where the prompt says `<embeds>`, otherwise in front of it. Where it
+    says `<embeds:name>` go those of the column `name`, which may also hold pictures. A batch has:
 
     - `prompt_ids` and `prompt_mask`, `(B, P)`: the prompt's text, left-padded.
     - `prompt_embeds`, `(B, n, d)`, and `prompt_embeds_mask`, `(B, n)`: its vectors, right-padded with zeros.
     - `prompt_embeds_position`, `(B,)`: how many of the row's tokens come before the vectors.
+    - `name`, `name_mask` and `name_position`, likewise, for each name in a marker. Pictures are `(B, n, C, H, W)`.
+    - `prompt_slots`, if there is such a name: each row's names in order, with `prompt_embeds` among them.
     - `labels`, `(B, L)`, if the rows have completions: their tokens and an EOS, right-padded with -100.
     - Every other column: numbers as a padded tensor, anything else as a list.
 
     Args:
         tokenizer: The language model's tokenizer.
-        width: The width that the vectors must have. By default, that of most rows in the batch.
+        width: The width that the vectors must have, or a dict of them by name. By default, that of most rows.
         max_length: Longer completions lose their end. If any did, the column `truncated` says which.
     """
 
     tokenizer: Any
-    width: int | None = None
+    width: int | Mapping[str, int | None] | None = None
     _: KW_ONLY
     max_length: int | None = None
 
@@ -54,9 +61,19 @@ class EmbedsCollator:
         for index, row in enumerate(rows):
             if not isinstance(row, Mapping):
                 raise RowError(f"is a {type(row).__name__}, but must be a dict of {', '.join(_PROMPT_COLUMNS)}.", index)
-        others = [{name: value for name, value in row.items() if name not in _PROMPT_COLUMNS} for row in rows]
+        ids, places = zip(*(self._prompt(row, index) for index, row in enumerate(rows)), strict=True)
+        slots = _slot_names(rows, places)
+        taken = {*_PROMPT_COLUMNS, *slots}
+        others = [{name: value for name, value in row.items() if name not in taken} for row in rows]
         batch: dict[str, Any] = {name: collate_column(name, values) for name, values in columns_of(others).items()}
-        batch |= self._vectors(rows) | self._prompts(rows)
+        batch["prompt_ids"] = pad(ids, side="left")
+        batch["prompt_mask"] = pad([torch.ones_like(row) for row in ids], side="left")
+        for name in slots:
+            width = self.width.get(name) if isinstance(self.width, Mapping) else self.width
+            batch |= collate_slot(name, [row.get(name) for row in rows], width)
+            batch[f"{name}_position"] = torch.tensor([own.get(name, 0) for own in places])
+        if len(slots) > 1:
+            batch[ORDER] = [list(own) for own in places]
         if any(row.get("completion") is not None for row in rows):
             completions = [self._completion(row, index) for index, row in enumerate(rows)]
             batch["labels"] = pad([torch.tensor(ids, dtype=torch.long) for ids in completions], IGNORE_INDEX)
@@ -66,38 +83,8 @@ class EmbedsCollator:
                     batch[name] = batch[name][:, : self.max_length]
         return batch
 
-    def _vectors(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        given = {index: _read_vectors(row.get("prompt_embeds"), index) for index, row in enumerate(rows)}
-        given = {index: vectors for index, vectors in given.items() if vectors.numel()}
-        widths = Counter(vectors.shape[1] for vectors in given.values())
-        width = self.width or max(widths, key=widths.__getitem__, default=0)
-        lengths = torch.tensor([len(given.get(index, ())) for index in range(len(rows))])
-        padded = torch.zeros(len(rows), int(lengths.max()), width)
-        for index, vectors in given.items():
-            if vectors.shape[1] != width:
-                expected = "the model takes" if self.width else "other rows have"
-                raise RowError(
-                    f"has prompt_embeds of shape {tuple(vectors.shape)}, but {expected} vectors of width {width}. "
-                    "Give them as (n, width), or pass a prompt_encoder that takes their width.",
-                    index,
-                )
-            padded[index, : len(vectors)] = vectors
-        return {
-            "prompt_embeds": padded,
-            "prompt_embeds_mask": (torch.arange(padded.shape[1]) < lengths[:, None]).long(),
-        }
-
-    def _prompts(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        halves = [self._around_vectors(row, index) for index, row in enumerate(rows)]
-        ids = [torch.tensor(before + after, dtype=torch.long) for before, after in halves]
-        return {
-            "prompt_ids": pad(ids, side="left"),
-            "prompt_mask": pad([torch.ones_like(row) for row in ids], side="left"),
-            "prompt_embeds_position": torch.tensor([len(before) for before, _ in halves]),
-        }
-
-    def _around_vectors(self, row: Mapping[str, Any], index: int) -> tuple[list[int], list[int]]:
-        """The prompt's tokens before the vectors, and those after."""
+    def _prompt(self, row: Mapping[str, Any], index: int) -> tuple[Tensor, dict[str, int]]:
+        """The prompt's tokens, and for each of its slots in order, how many of them come before it."""
         prompt = row.get("prompt")
         if isinstance(prompt, str | None):
             text, opening = prompt or "", self._bos
@@ -106,17 +93,21 @@ class EmbedsCollator:
         else:
             raise RowError(f"has the prompt {prompt!r:.60}, which must be text or a list of chat messages.", index)
 
-        *before, after = (token_ids(self.tokenizer, part, add_special_tokens=False) for part in text.split(MARKER))
-        if len(before) > 1:
-            raise RowError(
-                f"has {MARKER} {len(before)} times in its prompt. Keep one: the vectors stay together.", index
-            )
-        if before:
-            return opening + before[0], after
-        # A chat template writes its own BOS, which has to stay first.
-        if not opening and after[:1] == [self.tokenizer.bos_token_id]:
-            return after[:1], after[1:]
-        return opening, after
+        pieces, names = split_at_markers(text)
+        ids, places = opening + token_ids(self.tokenizer, pieces[0], add_special_tokens=False), {}
+        if BARE not in names:
+            # A BOS has to stay first, whether the tokenizer or a chat template writes it.
+            places[BARE] = int(ids[:1] == [self.tokenizer.bos_token_id])
+        for name, piece in zip(names, pieces[1:], strict=True):
+            if name in places:
+                raise RowError(
+                    f"has {marker(name)} {names.count(name)} times in its prompt. Keep one, or give each place a "
+                    "column of its own, as in <embeds:before> and <embeds:after>.",
+                    index,
+                )
+            places[name] = len(ids)
+            ids += token_ids(self.tokenizer, piece, add_special_tokens=False)
+        return torch.tensor(ids, dtype=torch.long), places
 
     def _completion(self, row: Mapping[str, Any], index: int) -> list[int]:
         prompt, completion = row.get("prompt"), row.get("completion")
@@ -126,7 +117,7 @@ class EmbedsCollator:
             return completion
         if isinstance(completion, str) and not _is_chat(prompt):
             # Some tokenizers write a word differently at the start of a text.
-            ids, supervised = encode_completion(self.tokenizer, (prompt or "").rpartition(MARKER)[2], completion)
+            ids, supervised = encode_completion(self.tokenizer, split_at_markers(prompt or "")[0][-1], completion)
             return list(compress(ids, supervised))
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]
@@ -160,27 +151,19 @@ def _is_chat(value: object) -> TypeGuard[list[Mapping[str, Any]]]:
     return isinstance(value, list) and bool(value) and all(isinstance(message, Mapping) for message in value)
 
 
-def _read_vectors(value: Any, index: int) -> Tensor:
-    """`value` as a finite float32 `(n, d)` tensor. It is empty where the row has no vectors."""
-    if value is None:
-        return torch.zeros(0, 0)
-    try:
-        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
-            value = torch.stack(list(value))
-        elif not isinstance(value, Tensor):
-            # pandas and Arrow give a 2-D cell as an array of arrays.
-            is_nested = isinstance(value, np.ndarray) and value.dtype == object
-            value = torch.from_numpy(np.array(value.tolist() if is_nested else value, dtype=np.float32))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise RowError(f"has prompt_embeds that aren't numbers in an (n, d) array: {error}", index) from error
-
-    vectors: Tensor = value.detach().to("cpu", torch.float32)
-    if vectors.dim() == 3 and len(vectors) == 1:
-        vectors = vectors[0]
-    if vectors.dim() not in (1, 2):
-        raise RowError(f"has prompt_embeds of shape {tuple(vectors.shape)}. Give one vector, or (n, d).", index)
-    vectors = torch.atleast_2d(vectors)
-    if not vectors.isfinite().all():
-        place = int((~vectors.isfinite()).nonzero()[0, 0])
-        raise RowError(f"has NaN or infinity in vector {place} of prompt_embeds. Drop it or use nan_to_num.", index)
-    return vectors
+def _slot_names(rows: Sequence[Mapping[str, Any]], places: Sequence[Mapping[str, int]]) -> list[str]:
+    """The slots of all rows. Each takes three names in the batch, which must be free."""
+    first_row = {BARE: 0}
+    for index, own in enumerate(places):
+        for name in own:
+            first_row.setdefault(name, index)
+    columns = {name for row in rows for name in row}
+    for name, index in list(first_row.items())[1:]:
+        clashes = {name} & _RESERVED | {f"{name}_mask", f"{name}_position"} & {*_RESERVED, *columns, *first_row}
+        if clashes or name in (f"{BARE}_mask", f"{BARE}_position"):
+            raise RowError(
+                f"has {marker(name)}, which needs the name {min(clashes, default=name)!r} in the batch, but that is "
+                "taken. Rename the slot and its column.",
+                index,
+            )
+    return list(first_row)

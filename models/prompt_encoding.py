@@ -15,9 +15,11 @@ _ACTIVATIONS = (nn.GELU, nn.ReLU, nn.SiLU, nn.Tanh)
 
 
 def encode(encoder: nn.Module, vectors: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The embeddings `(B, m, hidden)` of right-padded `vectors` `(B, n, d)`, and a mask of the real ones."""
+    """The embeddings `(B, m, hidden)` of right-padded vectors or pictures, and a mask of the real ones."""
     dtype = next((p.dtype for p in encoder.parameters() if p.is_floating_point()), vectors.dtype)
     vectors = vectors.to(dtype)
+    if vectors.dim() > 3:
+        return _encode_pictures(encoder, vectors, mask)
     if _is_pointwise(encoder):
         return encoder(vectors), mask
 
@@ -55,7 +57,7 @@ def runs_once(encoder: nn.Module) -> bool:
     return _is_pointwise(encoder) or type(encoder) in READY_MADE.values()
 
 
-def needs_vectors(encoder: nn.Module) -> bool:
+def needs_vectors(encoder: nn.Module | None) -> bool:
     """Whether the encoder has nothing to say for a row without vectors. A soft prompt has."""
     return bool(getattr(encoder, "needs_vectors", True))
 
@@ -82,15 +84,15 @@ def _mask_argument(encoder: nn.Module) -> str | None:
     return next((name for name in ("mask", "attention_mask") if name in parameters), None)
 
 
-def _call(encoder: nn.Module, vectors: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | None]:
-    name = _mask_argument(encoder)
+def _call(encoder: nn.Module, vectors: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    name = None if mask is None else _mask_argument(encoder)
     output: Any = encoder(vectors, **({name: mask} if name else {}))
     embeds, own_mask = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     embeds = getattr(embeds, "last_hidden_state", embeds)
     if not isinstance(embeds, Tensor) or embeds.dim() not in (2, 3) or len(embeds) != len(vectors):
         found = f"shape {tuple(embeds.shape)}" if isinstance(embeds, Tensor) else f"a {type(embeds).__name__}"
         raise ModelError(
-            f"The prompt encoder returned {found} for vectors of shape {tuple(vectors.shape)}. It must return "
+            f"The prompt encoder returned {found} for an input of shape {tuple(vectors.shape)}. It must return "
             "embeddings shaped (batch, tokens, hidden) or (batch, hidden), or a pair of embeddings and their mask."
         )
     embeds = embeds[:, None] if embeds.dim() == 2 else embeds
@@ -107,6 +109,14 @@ def _keeps_length(encoder: nn.Module, vectors: Tensor, mask: Tensor) -> bool:
     """An encoder that pools to k embeddings looks as if it kept the length whenever the longest row has k vectors."""
     shorter, _ = _call(encoder, vectors[:1, :-1], torch.ones_like(mask[:1, :-1]))
     return shorter.shape[1] == mask.shape[1] - 1
+
+
+def _encode_pictures(encoder: nn.Module, pictures: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """An image encoder takes `(N, C, H, W)`, so each picture is a row to it. A row's embeddings are then joined."""
+    embeds, own_mask = _call(encoder, pictures[mask], None)
+    real = mask.new_ones(embeds.shape[:2]) if own_mask is None else own_mask.bool()
+    source = (mask.flatten().cumsum(dim=0) - 1).clamp(min=0).view_as(mask)
+    return embeds[source].flatten(1, 2), (real[source] & mask[..., None]).flatten(1)
 
 
 def _encode_by_length(encoder: nn.Module, vectors: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:

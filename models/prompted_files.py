@@ -1,7 +1,7 @@
 """The files of a saved `PromptedLM`.
 
 prompted_lm.json               how to rebuild the parts, and the place and hash of the frozen weights
-model.safetensors              the prompt encoder, and whatever of the language model can change in training
+model.safetensors              the prompt encoders, and whatever of the language model can change in training
 lm/                            the language model's configuration, and its adapters'
 frozen-lm-<hash>.safetensors   its frozen parameters; the checkpoints of a run share one, in the run's folder
 """
@@ -26,6 +26,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
 from ..errors import CheckpointError
 from .adapter_config import read_adapter_config
 from .prompt_encoders import READY_MADE
+from .prompt_slots import Encoders, by_slot
 from .weight_files import read_weights, write_weights
 
 logger = logging.getLogger(__name__)
@@ -64,11 +65,13 @@ def save_all_but_trained(
         "embed_prompt_overrides": sorted(model.embed_prompt_overrides | overrides_in_class(model)),
         "trainable": [name for name, value in own.items() if value.requires_grad],
     }
+    if (slots := by_slot(model.prompt_encoder)) is not None:
+        manifest["slots"] = _describe_slots(slots)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return weights
 
 
-def build_parts(folder: Path, lm: nn.Module | None, encoder: nn.Module | None) -> tuple[nn.Module, nn.Module | None]:
+def build_parts(folder: Path, lm: nn.Module | None, encoder: Encoders | None) -> tuple[nn.Module, Encoders | None]:
     """The language model and the prompt encoder that `folder` describes, without their weights."""
     manifest = _read_manifest(folder)
     if lm is None:
@@ -79,7 +82,9 @@ def build_parts(folder: Path, lm: nn.Module | None, encoder: nn.Module | None) -
                 f"file from the run's folder into {folder}, or pass the same language model as `lm=`."
             )
         lm = _build_lm(manifest["lm"], folder / "lm")
-    if encoder is None and manifest["prompt_encoder"]:
+    if "slots" in manifest and not isinstance(encoder, nn.Module):
+        encoder = _build_slots(manifest["slots"], encoder or {}, folder)
+    elif encoder is None and manifest["prompt_encoder"]:
         encoder = _build_encoder(manifest["prompt_encoder"], folder)
     return lm, encoder
 
@@ -211,16 +216,35 @@ def _describe_encoder(encoder: Any) -> dict[str, Any] | None:
     elif type(encoder) is nn.Linear:
         arguments = {"in_features": encoder.in_features, "out_features": encoder.out_features}
         arguments["bias"] = encoder.bias is not None
+    elif type(encoder) is nn.Identity:
+        arguments = {}
     return {"class": type(encoder).__name__, "arguments": arguments}
 
 
-def _build_encoder(saved: Mapping[str, Any], folder: Path) -> nn.Module:
+def _describe_slots(slots: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """`owner` is the first slot that has the same module, under whose name the weights are saved."""
+    owners = {encoder: name for name, encoder in reversed(list(slots.items()))}
+    return {name: {**(_describe_encoder(encoder) or {}), "owner": owners[encoder]} for name, encoder in slots.items()}
+
+
+def _build_slots(saved: Mapping[str, Any], given: Mapping[str, nn.Module], folder: Path) -> dict[str, nn.Module]:
+    if unknown := given.keys() - saved.keys():
+        raise CheckpointError(f"{folder} has no slot {min(unknown)!r}. Its slots are {', '.join(map(repr, saved))}.")
+    built = {saved[name]["owner"]: encoder for name, encoder in given.items()}
+    for name, slot in saved.items():
+        if slot["owner"] not in built:
+            built[slot["owner"]] = _build_encoder(slot, folder, name)
+    return {name: built[slot["owner"]] for name, slot in saved.items()}
+
+
+def _build_encoder(saved: Mapping[str, Any], folder: Path, slot: str | None = None) -> nn.Module:
     if saved["arguments"] is None:
+        new = f"{saved['class']}(...)" if slot is None else f"{{{slot!r}: {saved['class']}(...)}}"
         raise CheckpointError(
             f"The prompt encoder in {folder} is a {saved['class']}, which can't be rebuilt from its weights. Pass a "
-            f"new one: PromptedLM.from_pretrained(..., prompt_encoder={saved['class']}(...))."
+            f"new one: PromptedLM.from_pretrained(..., prompt_encoder={new})."
         )
-    classes: dict[str, type[nn.Module]] = {**READY_MADE, "Linear": nn.Linear}
+    classes: dict[str, type[nn.Module]] = {**READY_MADE, "Linear": nn.Linear, "Identity": nn.Identity}
     return classes[saved["class"]](**saved["arguments"])
 
 

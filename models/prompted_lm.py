@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 from . import prompted_files
-from .prompt_encoding import encode, idle_output, needs_vectors
+from .prompt_slots import Encoders, as_module, embed_slots
 
 # What `Trainer` and its callbacks look for on a model.
 _OF_THE_LM = {
@@ -40,10 +40,10 @@ class PromptedLM(nn.Module):
     Args:
         lm: A module with `get_input_embeddings()` whose forward takes `inputs_embeds`. It may be a PEFT model.
         prompt_encoder: A module from vectors `(batch, n, d)` to embeddings `(batch, m, hidden)`. Without one, the
-            vectors are used as they are.
+            vectors are used as they are. A dict gives each slot its own, with `prompt_embeds` as the key of `<embeds>`.
     """
 
-    def __init__(self, lm: nn.Module, prompt_encoder: nn.Module | None = None) -> None:
+    def __init__(self, lm: nn.Module, prompt_encoder: Encoders | None = None) -> None:
         super().__init__()
         if not (isinstance(lm, nn.Module) and hasattr(lm, "get_input_embeddings")):
             raise ModelError(
@@ -55,13 +55,8 @@ class PromptedLM(nn.Module):
                 f"The {type(lm).__name__} holds a PromptedLM, whose encoder would never run. Wrap the language model "
                 "instead: model.lm = get_peft_model(model.lm, config)."
             )
-        if not isinstance(prompt_encoder, nn.Module | None):
-            raise ModelError(
-                f"prompt_encoder is a {type(prompt_encoder).__name__}, but must be an nn.Module, so that it is trained "
-                "and saved. For a plain function, override the trainer's `embed_prompt`."
-            )
         self.lm: Any = lm
-        self.prompt_encoder = prompt_encoder
+        self.prompt_encoder = as_module(prompt_encoder)
         # The names of the methods that built this model's prompts in training, in place of `embed_prompt`.
         self.embed_prompt_overrides: set[str] = set()
 
@@ -71,26 +66,8 @@ class PromptedLM(nn.Module):
     def embed_prompt(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """The left-padded `(inputs_embeds, attention_mask)` of the prompts in a batch from `EmbedsCollator`."""
         table = self.lm.get_input_embeddings()
-        device = next(table.parameters()).device
-        text, text_mask = table(batch["prompt_ids"].to(device)), batch["prompt_mask"].to(device)
-        vectors, mask = batch["prompt_embeds"].to(device), batch["prompt_embeds_mask"].to(device).bool()
-        if self.prompt_encoder is not None and (vectors.shape[1] or not needs_vectors(self.prompt_encoder)):
-            vectors, mask = encode(self.prompt_encoder, vectors, mask)
-        elif self.prompt_encoder is not None:
-            text = text + idle_output(self.prompt_encoder, text).to(text.dtype)
-        if not vectors.shape[1]:
-            return left_padded(text, text_mask)
-        if vectors.shape[-1] != text.shape[-1]:
-            source = "prompt_embeds are" if self.prompt_encoder is None else "The prompt encoder's outputs are"
-            raise ModelError(
-                f"{source} {vectors.shape[-1]} wide, but the language model's embeddings are {text.shape[-1]} wide. "
-                f"Use a prompt_encoder that ends in that width, such as LinearProjector(d, {text.shape[-1]})."
-            )
-        before = text_mask.cumsum(dim=1) <= batch["prompt_embeds_position"].to(device)[:, None]
-        return left_padded(
-            torch.cat([text, vectors.to(text.dtype), text], dim=1),
-            torch.cat([text_mask.bool() & before, mask, text_mask.bool() & ~before], dim=1),
-        )
+        text = table(batch["prompt_ids"].to(next(table.parameters()).device))
+        return left_padded(*embed_slots(self.prompt_encoder, batch, text))
 
     def forward(
         self,
@@ -116,13 +93,14 @@ class PromptedLM(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, directory: str | PathLike[str], *, prompt_encoder: nn.Module | None = None, lm: nn.Module | None = None
+        cls, directory: str | PathLike[str], *, prompt_encoder: Encoders | None = None, lm: nn.Module | None = None
     ) -> Self:
         """Load a saved model or a checkpoint, in eval mode. What was frozen is frozen again.
 
         Args:
             directory: A local folder.
-            prompt_encoder: An instance to load the weights into, where the encoder's class is your own.
+            prompt_encoder: An instance to load the weights into, where the encoder's class is your own. For a
+                model with several, a dict of those alone.
             lm: The same for the language model, where it is quantized or its class isn't one of transformers'.
         """
         folder = Path(directory)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..core.checks.rows import naming_rows
 from ..core.sequences.embeds import EmbedsFormat
@@ -14,6 +14,7 @@ from ..core.sequences.rows import prompt_row
 from ..core.settings import ArgsWithDefaults, setting
 from ..core.signatures import by_name, extends, overrides
 from ..losses.term import IGNORE_INDEX
+from ..models.prompt_slots import Encoders
 from ..models.prompted_lm import PromptedLM
 from .arguments import LanguageArguments
 from .causal_lm import CausalLMTrainer
@@ -34,13 +35,13 @@ class EmbedsTrainer(CausalLMTrainer):
 
     Args:
         prompt_encoder: A module from the vectors to the language model's embeddings. It joins the language model in
-            `trainer.model`, a `PromptedLM`. Or override `embed_prompt`.
+            `trainer.model`, a `PromptedLM`. A dict gives each `<embeds:name>` its own. Or override `embed_prompt`.
     """
 
     _settings = ArgsWithDefaults(EmbedsArguments)
 
     @extends(CausalLMTrainer.__init__)
-    def __init__(self, *args: Any, prompt_encoder: nn.Module | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, prompt_encoder: Encoders | None = None, **kwargs: Any) -> None:
         given = by_name(CausalLMTrainer.__init__, *args, **kwargs)
         if given.get("model") is not None:
             given["model"] = as_prompted(given["model"], prompt_encoder)

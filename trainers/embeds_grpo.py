@@ -16,6 +16,7 @@ from ..core.sequences.prompts import PromptEmbedder, as_prompted, language_model
 from ..core.signatures import by_name, extends, overrides
 from ..core.upstream.engine import unwrap
 from ..errors import DataError, ModelError, SettingError
+from ..models.prompt_slots import Encoders
 from ..models.prompted_lm import PromptedLM
 from .grpo import CustomGRPOTrainer
 
@@ -30,6 +31,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
 
     Args:
         prompt_encoder: A module from the padded vectors to the language model's hidden size. It trains with the rest.
+            A dict gives each `<embeds:name>` its own.
         ref_model: The reference for the KL term, a `PromptedLM`. By default, a frozen copy of the policy as passed.
 
     The other arguments are `CustomGRPOTrainer`'s. `model` may also be a `PromptedLM`, or a folder where one was saved.
@@ -39,7 +41,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
 
     @extends(CustomGRPOTrainer.__init__)
     def __init__(
-        self, *args: Any, prompt_encoder: nn.Module | None = None, ref_model: nn.Module | None = None, **kwargs: Any
+        self, *args: Any, prompt_encoder: Encoders | None = None, ref_model: nn.Module | None = None, **kwargs: Any
     ) -> None:
         own = {name: kwargs.pop(name, None) for name in ("loss", "compute_metrics")}
         given = by_name(GRPOTrainer.__init__, *args, **kwargs)

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import Accelerator, DistributedType
 from torch import Tensor, nn
 
 from ...collators.columns import RowError
 from ...collators.embeds import EmbedsCollator
+from ...collators.slots import BARE, ORDER
 from ...errors import DataError, ModelError, SettingError
 from ...models import prompted_files
 from ...models.prompt_encoding import input_size, needs_vectors, runs_once
+from ...models.prompt_slots import Encoders, by_slot, slots_to_fill
 from ...models.prompted_lm import PromptedLM, left_padded
 from ..checkpoints.run_folder import final_path
 from ..checks.rows import numbered_chunks
@@ -30,11 +31,13 @@ logger = logging.getLogger(__name__)
 _ROWS_CHECKED_BEFORE_TRAINING = 1000
 
 
-def as_prompted(model: nn.Module, prompt_encoder: nn.Module | None) -> PromptedLM:
+def as_prompted(model: nn.Module, prompt_encoder: Encoders | None) -> PromptedLM:
     """`model` and `prompt_encoder` as one module."""
     if not isinstance(model, PromptedLM):
         return PromptedLM(model, prompt_encoder)
-    if prompt_encoder is not None and prompt_encoder is not model.prompt_encoder:
+    given, own = by_slot(prompt_encoder), by_slot(model.prompt_encoder) or {}
+    is_own = prompt_encoder is model.prompt_encoder if given is None else given.items() <= own.items()
+    if prompt_encoder is not None and not is_own:
         raise SettingError(
             "The model is already a PromptedLM, so prompt_encoder= would replace its encoder. Leave prompt_encoder= "
             "out, or pass `model.lm` as the model."
@@ -42,7 +45,7 @@ def as_prompted(model: nn.Module, prompt_encoder: nn.Module | None) -> PromptedL
     return model
 
 
-def prompted_init(model_init: Callable[..., nn.Module], prompt_encoder: nn.Module | None) -> Callable[..., PromptedLM]:
+def prompted_init(model_init: Callable[..., nn.Module], prompt_encoder: Encoders | None) -> Callable[..., PromptedLM]:
     """A `model_init` whose models each start from a copy of `prompt_encoder`."""
     takes_trial = bool(inspect.signature(model_init).parameters)
     return lambda trial: as_prompted(model_init(trial) if takes_trial else model_init(), copy.deepcopy(prompt_encoder))
@@ -79,7 +82,7 @@ class PromptEmbedder:
         model, accelerator = unwrap(model), self.accelerator
         is_zero3 = accelerator.distributed_type == DistributedType.DEEPSPEED and shards_parameters(accelerator, model)
         if is_zero3 and self._is_default:
-            _require_one_call(model.prompt_encoder, batch["prompt_embeds_mask"])
+            _require_one_call(model.prompt_encoder, batch)
         result = self.method(model, batch)
         embeds, mask = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
         if not (isinstance(embeds, Tensor) and isinstance(mask, Tensor) and mask.shape == embeds.shape[:-1]):
@@ -101,10 +104,12 @@ class PromptEmbedder:
     def collator(self, tokenizer: Any, max_length: int | None = None) -> EmbedsCollator:
         """A collator that knows the width of the vectors that this model takes."""
         model: Any = unwrap(self.model)
-        width = None
+        width: Any = None
         if self._is_default:
             hidden = getattr(model.lm.get_input_embeddings(), "embedding_dim", None)
             width = hidden if model.prompt_encoder is None else input_size(model.prompt_encoder)
+            if (slots := by_slot(model.prompt_encoder)) is not None:
+                width = {name: input_size(encoder) for name, encoder in slots.items()}
         return EmbedsCollator(tokenizer, width, max_length=max_length)
 
     def check_batch(self, batch: Mapping[str, Any], room: Tensor | int = 1) -> None:
@@ -115,15 +120,20 @@ class PromptEmbedder:
     def begin_training(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
         """Find faulty rows and a data set without any vectors, unless `dataset` is None."""
         self._record_override()
+        encoder, batches, filled = unwrap(self.model).prompt_encoder, 0, set()
         with seeded(0, self.accelerator.device):
-            chunks = numbered_chunks(dataset, limit=_ROWS_CHECKED_BEFORE_TRAINING)
-            widths = [collate(rows).get("prompt_embeds", torch.ones(1, 1)).shape[1] for _, rows in chunks]
-        encoder: Any = unwrap(self.model).prompt_encoder
-        has_no_vectors = widths and not any(widths) and len(dataset) <= _ROWS_CHECKED_BEFORE_TRAINING
-        if has_no_vectors and encoder is not None and needs_vectors(encoder) and self._is_default:
+            for _, rows in numbered_chunks(dataset, limit=_ROWS_CHECKED_BEFORE_TRAINING):
+                batch = collate(rows)
+                if self._is_default and BARE in batch:
+                    batches += 1
+                    filled |= {name for name in slots_to_fill(encoder, batch) if _has_vectors(batch, name)}
+        if not batches or len(dataset) > _ROWS_CHECKED_BEFORE_TRAINING or encoder is None:
+            return
+        if not filled and all(map(needs_vectors, (by_slot(encoder) or {BARE: encoder}).values())):
             raise DataError(
-                "No row of train_dataset has `prompt_embeds`, so the prompt encoder would never run. Give the vectors "
-                "that name. For an encoder that needs none, such as a soft prompt, set its `needs_vectors = False`."
+                "No row of train_dataset has `prompt_embeds` or an <embeds:name> in its prompt, so the prompt encoder "
+                "would never run. Give the vectors that name, or mark their place. For an encoder that needs none, "
+                "such as a soft prompt, set its `needs_vectors = False`."
             )
 
     def save(self, folder: Path, state_dict: dict[str, Tensor] | None) -> dict[str, Tensor]:
@@ -147,16 +157,25 @@ class PromptEmbedder:
         return not (self.is_overridden or prompted_files.overrides_in_class(unwrap(self.model)))
 
 
-def _require_one_call(encoder: nn.Module | None, mask: Tensor) -> None:
-    if (
-        encoder is not None
-        and not runs_once(encoder)
-        and not (mask.all() and (mask.numel() or not needs_vectors(encoder)))
-    ):
+def _has_vectors(batch: Mapping[str, Any], name: str) -> bool:
+    return f"{name}_position" in batch and bool(batch[name].shape[1])
+
+
+def _require_one_call(encoders: nn.Module | None, batch: Mapping[str, Any]) -> None:
+    if encoders is not None and by_slot(encoders) is None and ORDER in batch:
         raise SettingError(
-            f"Under ZeRO-3 every process must call {type(encoder).__name__} equally often, but rows with unequal "
-            "numbers of vectors may take several calls. Override embed_prompt to call it once, or use ZeRO-2."
+            "Under ZeRO-3 every process must call the prompt encoder equally often, but it runs once for each slot in "
+            "a batch. Name them all: prompt_encoder=dict.fromkeys(names, encoder)."
         )
+    for name, encoder in slots_to_fill(encoders, batch).items():
+        if encoder is None or runs_once(encoder):
+            continue
+        mask = batch[f"{name}_mask"] if f"{name}_position" in batch else None
+        if mask is None or not (mask.all() and (mask.numel() or not needs_vectors(encoder))):
+            raise SettingError(
+                f"Under ZeRO-3 every process must call {type(encoder).__name__} equally often, but rows with unequal "
+                "numbers of vectors may take several calls. Override embed_prompt to call it once, or use ZeRO-2."
+            )
 
 
 def _check_lengths(lengths: Tensor, room: Tensor | int, context: int | None) -> None:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from PIL import Image
 from tokenizers import processors
 
 from trainersmith import EmbedsCollator
@@ -28,6 +29,40 @@ def test_vectors_go_at_the_marker_or_in_front():
     ]
     batch = EmbedsCollator(tokenizer)([{"prompt": prompt, "prompt_embeds": [1.0, 2.0]} for prompt in prompts])
     assert texts(batch, tokenizer) == ["|", "|say", "see | ok", "u:x|y<eos>\na:", "|u:x<eos>\na:"]
+
+
+def test_a_named_slot_has_its_vectors_mask_position_and_order():
+    rows = [{"prompt": "a<embeds:y><embeds:x>", "x": [[1.0], [2.0]], "y": [3.0]}, {"prompt": "<embeds:x>b", "x": [4.0]}]
+    batch = EmbedsCollator(tiny.tokenizer())(rows)
+    assert [batch[name].tolist() for name in ("x", "x_mask", "x_position", "y_mask")] == [
+        [[[1], [2]], [[4], [0]]],
+        [[1, 1], [1, 0]],
+        [1, 0],
+        [[1], [0]],
+    ]
+    assert batch["prompt_slots"] == [["prompt_embeds", "y", "x"], ["prompt_embeds", "x"]]
+    bare = EmbedsCollator(tiny.tokenizer())([{"prompt": "<embeds>", "prompt_embeds": [1.0]}])
+    assert bare.keys() == {"prompt_ids", "prompt_mask", "prompt_embeds", "prompt_embeds_mask", "prompt_embeds_position"}
+
+
+def test_every_spelling_of_a_picture_gives_the_same_batch():
+    pixels = np.arange(30, dtype=np.uint8).reshape(5, 6)
+    Image.fromarray(pixels).save("a.png")
+    floats = torch.tensor(pixels)[None] / 255
+    spellings = [
+        Image.open("a.png"),
+        "a.png",
+        pixels,
+        [pixels],
+        pixels[..., None],
+        floats,
+        floats[None],
+        floats.tolist(),
+    ]
+    rows = [{"prompt": "<embeds:a>", "a": value} for value in spellings]
+    torch.testing.assert_close(EmbedsCollator(tiny.tokenizer())(rows)["a"], floats.expand(8, 1, 1, 5, 6))
+    with pytest.raises(DataError, match=r"Row 8 .*\(1, 5, 5\) in a, but other rows have pictures of shape \(1, 5, 6\)"):
+        EmbedsCollator(tiny.tokenizer())([*rows, {"prompt": "<embeds:a>", "a": pixels[:, :5]}])
 
 
 def test_the_bos_stays_first_and_single():
@@ -80,6 +115,11 @@ def test_other_columns_are_kept_under_their_own_names():
         ({"prompt_embeds": "cat.png"}, "aren't numbers"),
         ({"prompt_embeds": torch.zeros(2, 2, 2)}, r"shape \(2, 2, 2\)"),
         ({"prompt": "<embeds><embeds>"}, "2 times"),
+        ({"prompt": "<embeds:a><embeds:a>"}, "<embeds:a> 2 times"),
+        ({"prompt": "<embeds:labels>"}, "the name 'labels'"),
+        ({"prompt": "<embeds:a>", "a": [1.0], "a_mask": 1}, "the name 'a_mask'"),
+        ({"prompt": "<embeds:a>", "a": "missing.png"}, "picture in a that can't be read"),
+        ({"prompt": "<embeds:a>", "a": [torch.ones(1, 2, 2), torch.ones(1, 5, 5)]}, "same shape"),
         ({"prompt": 3}, "must be text"),
         ({"completion": None}, "completion None"),
         ({"completion": 7}, "completion 7"),
