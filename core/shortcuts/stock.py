@@ -5,7 +5,7 @@ from torch import nn
 from ..upstream.engine import is_engine_hook
 from ..upstream.models import home_of, hooks_of, is_compiled, replaced_forward
 
-_LIBRARIES = ("transformers.", "torch.", "peft.", "bitsandbytes.", "kernels.")
+_LIBRARIES = ("transformers.", "torch.", "peft.", "bitsandbytes.", "kernels.", "liger_kernel.")
 _MODELS = ("transformers.", "peft.", "torch.distributed.fsdp")
 # These record outputs, mark them as needing a gradient, add NEFTune's noise, or are our own.
 _KNOWN_HOOKS = (

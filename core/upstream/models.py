@@ -49,7 +49,14 @@ def replaced_forward(module: nn.Module) -> Callable[..., Any] | None:
     own = None if "_kernel_repo" in attributes else _own_forward(module)
     if own is not None and home_of(own).startswith("accelerate.utils"):
         own = attributes.get("_original_forward")
-    return None if getattr(own, "__func__", None) is type(module).forward else own
+    return None if own is None or getattr(own, "__func__", None) is type(module).forward or _is_ligers(own) else own
+
+
+def _is_ligers(forward: Callable[..., Any]) -> bool:
+    """Whether this is Liger Kernel's version of a stock forward, bare or within transformers' decorators."""
+    while home_of(forward).startswith("transformers.utils") and hasattr(forward, "__wrapped__"):
+        forward = forward.__wrapped__
+    return home_of(forward).startswith("liger_kernel.")
 
 
 def home_of(function: Callable[..., Any]) -> str:
