@@ -56,7 +56,8 @@ def forward_arguments(model: nn.Module, batch: Batch) -> dict[str, Any]:
     parameters, adapter = _parameters(forward, is_method), adapter_arguments(model)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return {name: value for name, value in batch.items() if name in parameters or name in adapter}
-    if forward.__module__.startswith("transformers."):
+    # Under mixed precision, the forward is within a wrapper of accelerate's.
+    if inspect.unwrap(forward).__module__.startswith(("transformers.", "liger_kernel.")):
         accepted = {*parameters, *adapter, *_STOCK_KEYWORDS}
         return {name: value for name, value in batch.items() if name in accepted}
     return dict(batch)

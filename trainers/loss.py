@@ -36,6 +36,7 @@ from ..core.shortcuts.paths import FastPaths
 from ..core.shortcuts.unpadded import Unpadded
 from ..core.signatures import extends, overrides
 from ..core.upstream.engine import inside_forward, unwrap
+from ..core.upstream.layers import without_ligers_head
 from ..core.upstream.trainer import Collator, HookedTrainer
 from ..errors import SettingError
 from ..losses.base import Batch, LossFunction, named_terms
@@ -213,7 +214,8 @@ class LossTrainer(HookedTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().train(*args, **kwargs)
+            with nullcontext() if self._fast_paths is None else without_ligers_head(self.args):
+                return super().train(*args, **kwargs)
         finally:
             self._step = self._coupling = None
 

@@ -33,6 +33,7 @@ from ..settings import ArgsWithDefaults, SafetySettings
 from ..signatures import by_name, extends, overrides, tolerating
 from .engine import is_sharded_at_load, shards_parameters, unwrap
 from .fsdp import shard_with_its_part, share_tied_shards
+from .layers import keep_4_bits_differentiable
 from .preemption import Preemption
 from .stand_ins import temporarily, with_checkpointing_switch, with_transformers_config
 
@@ -188,6 +189,7 @@ class HookedTrainer(Trainer):
 
     def _adopt(self, model: Any) -> None:
         shard_with_its_part(model)
+        keep_4_bits_differentiable(model)
         self._setting_up.enter_context(with_transformers_config(model, self.processing_class))
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
