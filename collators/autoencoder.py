@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase, SequenceFeatureExtractor
 
 from ..errors import DataError, SettingError
 from ..losses.autoencoding import MASK, TARGET, TARGET_MASK
-from .autoencoder_audio import extract, has_time_last, is_audio
+from .audio import extract, has_time_last, is_audio
 from .autoencoder_columns import (
     MASKS,
     NEVER_INPUTS,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import DataError
 from ..losses.autoencoding import MASK, TARGET, TARGET_MASK
-from .autoencoder_audio import is_audio
+from .audio import is_audio
 from .columns import columns_of
 from .images import is_image_path, is_stored_image
 

@@ -1,6 +1,7 @@
 """One column of a batch, from its values in each row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +23,15 @@ class RowError(DataError):
     def __init__(self, problem: str, row: int | None = None) -> None:
         super().__init__(problem if row is None else f"Row {row} of this batch {problem}")
         self.problem, self.row = problem, row
+
+
+@contextmanager
+def in_row(place: int) -> Iterator[None]:
+    """Say which row of the batch a `RowError` is about."""
+    try:
+        yield
+    except RowError as error:
+        raise RowError(error.problem, place) from error.__cause__
 
 
 def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

@@ -8,8 +8,29 @@ import torch
 
 from ..errors import DataError
 from ..losses.term import IGNORE_INDEX
-from .columns import RowError, collate_column, columns_of, pad
-from .text import render_chat, token_ids
+from .columns import RowError, collate_column, columns_of, in_row, pad
+from .media import (
+    Media,
+    Processed,
+    columns_read,
+    is_processor,
+    require_plain_answer,
+    require_whole_media,
+    tokenizer_of,
+    with_media,
+)
+from .media_tensors import Parts, fill_per_token
+from .text import (
+    answer_ids,
+    chat_ids,
+    expand_chat,
+    expand_prompt,
+    is_chat,
+    render_chat,
+    template_options,
+    token_ids,
+    with_standard_chats,
+)
 
 REJECTED = {"input_ids": "rejected_ids", "attention_mask": "rejected_mask", "labels": "rejected_labels"}
 """For each column of the chosen sequence, that of the rejected one."""
@@ -23,15 +44,31 @@ def is_pair(row: Mapping[str, Any]) -> bool:
 
 
 def collate_pairs(
-    rows: Sequence[Mapping[str, Any]], tokenizer: Any, pad_token_id: int, max_length: int | None
+    rows: Sequence[Mapping[str, Any]],
+    parts: Sequence[Parts],
+    processing_class: Any,
+    pad_token_id: int,
+    max_length: int | None,
 ) -> dict[str, Any]:
-    """One row a pair. The prompts end in one column, and both sequences have one width, so they can share it."""
-    if tokenizer is None:
+    """One row a pair. The prompts end in one column, and both sequences have one width, so they can share it.
+
+    What a processor makes of each row's images and sounds is added to its `parts`. Those, and the processor's columns
+    with a value for each token, serve both sequences.
+    """
+    if tokenizer_of(processing_class) is None:
         raise DataError("The rows are text, so pass a tokenizer as processing_class.")
-    encoded = [_encode(tokenizer, row, place) for place, row in enumerate(rows)]
-    prompts = [torch.tensor(prompt[:max_length], dtype=torch.long) for prompt, _ in encoded]
+    encoded = []
+    for place, (row, part) in enumerate(zip(rows, parts, strict=True)):
+        with in_row(place):
+            prompt, sides = _encode(processing_class, with_standard_chats(row), reads_media=not part)
+            require_whole_media(processing_class, prompt.ids, max_length)
+            for side in sides:
+                require_plain_answer(processing_class, side)
+        part |= prompt.parts
+        encoded.append((prompt, sides))
+    prompts = [torch.tensor(prompt.ids[:max_length], dtype=torch.long) for prompt, _ in encoded]
     answers = [
-        torch.tensor((prompt + both[side])[len(prompt) : max_length], dtype=torch.long)
+        torch.tensor((prompt.ids + both[side])[len(prompt.ids) : max_length], dtype=torch.long)
         for side in range(2)
         for prompt, both in encoded
     ]
@@ -42,52 +79,68 @@ def collate_pairs(
         "attention_mask": (ids != IGNORE_INDEX).long(),
         "labels": torch.cat([torch.full_like(prompt_ids, IGNORE_INDEX), labels], dim=1),
     }
-    batch = {name: collate_column(name, values) for name, values in columns_of(rows).items()}
+    read = columns_read(processing_class)
+    batch = {name: collate_column(name, values) for name, values in columns_of(rows).items() if name not in read}
     for name, values in both.items():
         batch[name], batch[REJECTED[name]] = values.chunk(2)
-    lengths = torch.tensor([len(prompt) + max(map(len, both)) for prompt, both in encoded])
+    batch |= _per_token(processing_class, [prompt.first(max_length) for prompt, _ in encoded], labels.shape[1])
+    lengths = torch.tensor([len(prompt.ids) + max(map(len, both)) for prompt, both in encoded])
     if max_length is not None and lengths.max() > max_length:
         batch["truncated"] = lengths > max_length
     return batch
 
 
-def _encode(tokenizer: Any, row: Mapping[str, Any], place: int) -> tuple[list[int], list[list[int]]]:
+def _per_token(processor: Any, prompts: Sequence[Processed], answer_width: int) -> dict[str, Any]:
+    if not any(prompt.per_token for prompt in prompts):
+        return {}
+    wholes = [prompt.continued(processor, [IGNORE_INDEX] * answer_width) for prompt in prompts]
+    rows = [{"input_ids": whole.ids, **whole.per_token} for whole in wholes]
+    fill_per_token(rows)
+    return {name: pad(values, 0, "left") for name, values in columns_of(rows).items() if name != "input_ids"}
+
+
+def _encode(processing_class: Any, row: Mapping[str, Any], reads_media: bool) -> tuple[Processed, list[list[int]]]:
     """The prompt's tokens and each completion's, split where TRL's `DPOTrainer` splits them."""
     if not is_pair(row):
-        raise RowError(
-            "has no 'chosen' and 'rejected', but other rows do. Train on pairs and single rows apart.", place
-        )
-    prompt, answers = row.get("prompt"), [row[name] for name in _ANSWERS]
+        raise RowError("has no 'chosen' and 'rejected', but other rows do. Train on pairs and single rows apart.")
+    tokenizer, reads_media = tokenizer_of(processing_class), reads_media and is_processor(processing_class)
+    prompt, answers, expanded = row.get("prompt"), [row[name] for name in _ANSWERS], None
     if isinstance(prompt, str | None) and all(isinstance(answer, str) for answer in answers):
+        if reads_media and (media := Media(processing_class, row)):
+            return expand_prompt(media, prompt or ""), [answer_ids(tokenizer, prompt or "", each) for each in answers]
         end = tokenizer.eos_token or ""
         wholes = [token_ids(tokenizer, (prompt or "") + answer.removesuffix(end) + end) for answer in answers]
         start = wholes[0] if prompt is None else token_ids(tokenizer, prompt)
     else:
-        chats = [_messages(answer, "assistant", place) for answer in answers]
+        chats = [_messages(answer, "assistant") for answer in answers]
         # Where the completions are whole chats, the messages that they share are the prompt.
         shared = min(_shared_length(*chats), min(map(len, chats)) - 1)
-        opening = chats[0][:shared] or _messages(prompt, "user", place)
+        opening = chats[0][:shared] or _messages(prompt, "user")
         if shared and isinstance(prompt, list) and prompt != opening:
             opening, shared = prompt, 0
+        options = template_options(row)
+        if reads_media:
+            opening = with_media(processing_class, opening, row)
+            if media := Media(processing_class, row, opening):
+                expanded = expand_chat(media, opening, add_generation_prompt=True, **options)
 
-        def encode(messages: list[Any], **options: Any) -> list[int]:
-            text = render_chat(tokenizer, messages, tools=row.get("tools"), **options)
-            return token_ids(tokenizer, text, add_special_tokens=False)
+        def encode(messages: list[Any], **more: Any) -> list[int]:
+            return chat_ids(processing_class, render_chat(processing_class, messages, **options, **more))
 
         start = encode(opening, add_generation_prompt=True)
         wholes = [encode(opening + chat[shared:]) for chat in chats]
     if not (length := _shared_length(start, *wholes)):
-        raise RowError("has no prompt token that both completions follow. Give it a 'prompt'.", place)
-    return start[:length], [whole[length:] for whole in wholes]
+        raise RowError("has no prompt token that both completions follow. Give it a 'prompt'.")
+    return (expanded or Processed(start)).first(length - len(start) or None), [whole[length:] for whole in wholes]
 
 
 def _shared_length(*sequences: Sequence[Any]) -> int:
     return len(list(takewhile(lambda items: items.count(items[0]) == len(items), zip(*sequences, strict=False))))
 
 
-def _messages(value: Any, role: str, place: int) -> list[Any]:
+def _messages(value: Any, role: str) -> list[Any]:
     if isinstance(value, str):
         return [{"role": role, "content": value}]
-    if not (isinstance(value, list) and value and all(isinstance(turn, Mapping) and "role" in turn for turn in value)):
-        raise RowError(f"has {value!r:.60} in a pair, whose parts must be text or lists of messages.", place)
-    return value
+    if not is_chat(value):
+        raise RowError(f"has {value!r:.60} in a pair, whose parts must be text or lists of messages.")
+    return list(value)

@@ -1,11 +1,25 @@
 """Text, prompts and chats as token ids, each marked as supervised or not."""
 
-from collections.abc import Mapping, Sequence
+import json
+import logging
+from collections.abc import Mapping
+from functools import cache, partial
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
-from ..errors import DataError
+from jinja2 import TemplateError
 
-Chat = Sequence[Mapping[str, Any]]
+from ..errors import DataError
+from .columns import RowError
+from .media import Chat, Media, Processed, as_parts, is_processor, placeholder_ids, tokenizer_of
+from .turns import span_of_turn
+
+logger = logging.getLogger(__name__)
+
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+"""The columns that change how a chat is written, beside its messages."""
+
+CHAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 
 
 class Tokens(NamedTuple):
@@ -13,19 +27,54 @@ class Tokens(NamedTuple):
     supervised: list[bool]
 
 
+def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
+    """What `TEMPLATE_COLUMNS` ask of the chat template. Either may be stored as JSON text."""
+    tools, options = (_from_json(row.get(name), name) for name in TEMPLATE_COLUMNS)
+    if not isinstance(options := options or {}, Mapping):
+        raise DataError(f"The column 'chat_template_kwargs' must hold a dict, but a row has {options!r:.80}.")
+    return ({"tools": tools} if tools else {}) | _without_none(options)
+
+
+def with_standard_chats(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row with `conversations` as `messages`, and each of its chats as `standard_chat` gives it."""
+    row = dict(row)
+    if row.get("messages") is None and is_chat(row.get("conversations")):
+        row["messages"] = row["conversations"]
+    return row | {name: standard_chat(row[name]) for name in CHAT_COLUMNS if is_chat(row.get(name))}
+
+
+def is_chat(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and bool(value)
+        and all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value)
+    )
+
+
+def standard_chat(messages: Chat) -> list[dict[str, Any]]:
+    """The chat with `from` and `value` as `role` and `content`, and without the keys that Arrow fills with None."""
+    chat = []
+    for given in messages:
+        names = {"from": "role", "value": "content"}
+        message = {names.get(key, key): value for key, value in given.items() if value is not None}
+        if isinstance(content := message.get("content"), list):
+            message["content"] = [_without_none(part) if isinstance(part, Mapping) else part for part in content]
+        chat.append(message)
+    return chat
+
+
 def encode_text(tokenizer: Any, text: str) -> Tokens:
     ids = _with_one_eos(tokenizer, token_ids(tokenizer, text))
     return Tokens(ids, [True] * len(ids))
 
 
-def encode_prompt(tokenizer: Any, prompt: str | Chat, **template_options: Any) -> list[int]:
+def encode_prompt(processing_class: Any, prompt: str | Chat, **options: Any) -> list[int]:
     """The tokens that generation continues."""
     if not isinstance(prompt, str):
-        text = render_chat(tokenizer, prompt, add_generation_prompt=True, **template_options)
-        return token_ids(tokenizer, text, add_special_tokens=False)
+        return chat_ids(processing_class, render_chat(processing_class, prompt, add_generation_prompt=True, **options))
+    tokenizer = tokenizer_of(processing_class)
     ids = token_ids(tokenizer, prompt)
-    added_eos = ids[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(tokenizer.eos_token)
-    return ids[:-1] if added_eos else ids
+    return ids[:-1] if _has_added_eos(tokenizer, ids, prompt) else ids
 
 
 def encode_completion(tokenizer: Any, prompt: str, completion: str) -> Tokens:
@@ -38,50 +87,95 @@ def encode_completion(tokenizer: Any, prompt: str, completion: str) -> Tokens:
     return Tokens(start + rest, [False] * len(start) + [True] * len(rest))
 
 
-def encode_chat(tokenizer: Any, messages: Chat, first: int = 0, **template_options: Any) -> Tokens:
+def encode_chat(processing_class: Any, messages: Chat, first: int = 0, **options: Any) -> Tokens:
     """The assistant's turns from message `first` on are supervised, each with the token that ends it."""
-    text = render_chat(tokenizer, messages, **template_options)
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    text, spans = assistant_spans(processing_class, messages, first, **options)
+    special = adds_special_tokens(processing_class, text)
+    encoded = tokenizer_of(processing_class)(
+        text, add_special_tokens=special, return_offsets_mapping=True, verbose=False
+    )
     if "offset_mapping" not in encoded:
         raise DataError("Chats need a tokenizer that reports offsets. Load the fast one, or give token ids and labels.")
-    spans, end = [], 0
-    for turn, message in enumerate(messages):
-        if message["role"] == "assistant":
-            start, end = _span_of_turn(tokenizer, messages, turn, text, end, template_options)
-            if turn >= first:
-                spans.append((start, end))
     supervised = [any(a < end and b > start for start, end in spans) for a, b in encoded["offset_mapping"]]
     return Tokens(encoded["input_ids"], supervised)
 
 
-def _span_of_turn(
-    tokenizer: Any, messages: Chat, turn: int, text: str, earliest: int, options: Mapping[str, Any]
-) -> tuple[int, int]:
-    before = render_chat(tokenizer, messages[:turn], add_generation_prompt=True, **options) if turn else None
-    through = render_chat(tokenizer, messages[: turn + 1], **options)
-    if before is not None and text.startswith(before) and text.startswith(through):
-        # Generation stops at the end-of-turn token, before any line break that the template adds.
-        return len(before), len(through.rstrip())
-
-    # Some templates write a turn differently once others follow it, by dropping its reasoning, say.
-    content = messages[turn].get("content")
-    content = content.rpartition("</think>")[2].strip() if isinstance(content, str) else ""
-    start = text.find(content, len(before) if before and text.startswith(before) else earliest) if content else -1
-    if start < 0:
-        raise DataError(
-            f"Message {turn} can't be found in what the chat template makes of its chat, so its tokens can't be "
-            "marked. Give this row as input_ids and labels."
-        )
-    end = start + len(content)
-    closing = through.rpartition(content)[2].rstrip()
-    return start, end + (len(closing) if text.startswith(closing, end) else 0)
+def assistant_spans(
+    processing_class: Any, messages: Chat, first: int = 0, **options: Any
+) -> tuple[str, list[tuple[int, int]]]:
+    """The chat's text, and where in it the assistant's turns from message `first` on start and end."""
+    render = partial(render_chat, processing_class, **options)
+    text, roles = render(messages), [message["role"] for message in messages]
+    if "gpt" in roles:
+        _warn_of_roles()
+    turns = [turn for turn in range(first, len(messages)) if roles[turn] in ("assistant", "gpt")]
+    spans = [span_of_turn(render, messages, turn, text) for turn in turns]
+    return text, [(start, end) for start, end in spans if start < end]
 
 
-def render_chat(tokenizer: Any, messages: Chat, **options: Any) -> str:
-    if not tokenizer.chat_template:
+def render_chat(processing_class: Any, messages: Chat, **options: Any) -> str:
+    """The chat's text, by the processor's template or else by the tokenizer's."""
+    writer = processing_class if _has_own_template(processing_class) else tokenizer_of(processing_class)
+    if not (writer.chat_template or options.get("chat_template")):
         raise DataError("The tokenizer has no chat_template, which chats need. Set one, or give plain text.")
-    text: str = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-    return text
+    # Templates differ in the contents that they take, so one that refuses the messages gets them as plain strings.
+    errors = []
+    for form in (as_parts if is_processor(writer) else dict, _as_string):
+        try:
+            text: str = writer.apply_chat_template(list(map(form, messages)), tokenize=False, **options)
+            return text
+        except (TemplateError, TypeError) as error:
+            errors.append(error)
+    raise RowError(f"has a chat that the chat template refuses: {errors[0]}") from errors[0]
+
+
+def adds_special_tokens(processing_class: Any, chat_text: str) -> bool:
+    """Whether `apply_chat_template` would. A processor's template may leave the BOS to the tokenizer."""
+    return _has_own_template(processing_class) and not _starts_with_bos(processing_class.tokenizer, chat_text)
+
+
+def chat_ids(processing_class: Any, text: str) -> list[int]:
+    return token_ids(tokenizer_of(processing_class), text, adds_special_tokens(processing_class, text))
+
+
+def expand_chat(media: Media, messages: Chat, **options: Any) -> Processed:
+    text = render_chat(media.processor, messages, **options)
+    return media.expand(text, adds_special_tokens(media.processor, text))
+
+
+def expand_prompt(media: Media, prompt: str) -> Processed:
+    """`encode_prompt` for a text with images or sounds."""
+    tokenizer, text = media.processor.tokenizer, media.placed_in(prompt)
+    processed = media.expand(text, add_special_tokens=not _starts_with_bos(tokenizer, text))
+    return processed.first(-1) if _has_added_eos(tokenizer, processed.ids, text) else processed
+
+
+def answer_ids(tokenizer: Any, prompt: str, completion: str) -> list[int]:
+    return list(compress(*encode_completion(tokenizer, prompt, completion)))
+
+
+def aligned(processor: Any, plain: Tokens, ids: list[int]) -> list[bool]:
+    """Which of `ids` are supervised, where they are the tokens of `plain` with each placeholder expanded."""
+    wanted, supervised, done = placeholder_ids(processor), [False] * len(ids), 0
+    for is_placeholder, group in groupby(zip(*plain, strict=True), key=lambda pair: pair[0] in wanted):
+        if is_placeholder:
+            continue
+        stretch = list(group)
+        # A token at either edge may have merged with a line break that the processor puts around an image.
+        for part in (stretch, stretch[1:], stretch[:-1], stretch[1:-1]):
+            tokens = [token for token, _ in part]
+            places = (at for at in range(done, len(ids)) if ids[at] in tokens[:1])
+            if (start := next((at for at in places if ids[at : at + len(part)] == tokens), None)) is not None:
+                done = start + len(part)
+                supervised[start:done] = [flag for _, flag in part]
+                break
+        else:
+            if any(flag for _, flag in stretch[1:-1]):
+                raise RowError(
+                    f"has text that {type(processor).__name__} rewrites, so its tokens can't be marked. Give it as "
+                    "'prompt' and 'completion' in plain text, or as input_ids and labels."
+                )
+    return supervised
 
 
 def token_ids(tokenizer: Any, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -94,3 +188,41 @@ def _with_one_eos(tokenizer: Any, ids: list[int]) -> list[int]:
     while ids and ids[-1] == eos:
         ids = ids[:-1]
     return ids if eos is None else [*ids, eos]
+
+
+def _has_added_eos(tokenizer: Any, ids: list[int], text: str) -> bool:
+    return ids[-1:] == [tokenizer.eos_token_id] and not text.endswith(tokenizer.eos_token)
+
+
+def _starts_with_bos(tokenizer: Any, text: str) -> bool:
+    return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+
+
+def _has_own_template(processing_class: Any) -> bool:
+    return is_processor(processing_class) and bool(processing_class.chat_template)
+
+
+def _as_string(message: Mapping[str, Any]) -> dict[str, Any]:
+    content = message.get("content") or ""
+    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+        content = "".join(part["text"] for part in content)
+    return {**message, "content": content}
+
+
+def _without_none(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if value is not None}
+
+
+def _from_json(value: Any, column: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) and value.strip() else value or None
+    except json.JSONDecodeError as error:
+        raise DataError(f"The column {column!r} holds text that isn't JSON ({error}): {value!r:.80}.") from None
+
+
+@cache
+def _warn_of_roles() -> None:
+    logger.warning(
+        "A chat has the role 'gpt', which reaches the chat template as it is. Generation prompts for 'assistant', so "
+        "rename 'human' and 'gpt' to 'user' and 'assistant' unless the template knows them."
+    )

@@ -52,7 +52,7 @@ def test_each_kind_of_row_supervises_what_it_should(row, text, supervised):
 def test_turns_are_found_when_the_template_rewrites_earlier_ones():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace(":{{", ":{% if loop.last %}???{% endif %}{{")
-    assert shown({"messages": CHAT}, tokenizer)[1] == "hi<eos>bye<eos>"
+    assert shown({"messages": CHAT}, tokenizer)[1] == "hi<eos>???bye<eos>"
 
 
 def test_tokenizer_output_with_a_batch_dimension_and_flags_is_a_row():
