@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 from . import prompted_files
+from .embeds_as_ids import generate_from_embeds, keep_token_meaning
 from .prompt_slots import Encoders, as_module, embed_slots
 
 # What `Trainer` and its callbacks look for on a model.
@@ -65,6 +66,7 @@ class PromptedLM(nn.Module):
 
     def embed_prompt(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """The left-padded `(inputs_embeds, attention_mask)` of the prompts in a batch from `EmbedsCollator`."""
+        keep_token_meaning(self.lm)
         table = self.lm.get_input_embeddings()
         text = table(batch["prompt_ids"].to(next(table.parameters()).device))
         return left_padded(*embed_slots(self.prompt_encoder, batch, text))
@@ -77,6 +79,8 @@ class PromptedLM(nn.Module):
         **kwargs: Any,
     ) -> Any:
         """The language model's forward. Get `inputs_embeds` from `embed_prompt`."""
+        if inputs_embeds is not None:
+            keep_token_meaning(self.lm, kwargs)
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
         return self.lm(**{name: value for name, value in inputs.items() if value is not None}, **kwargs)
 
@@ -85,7 +89,9 @@ class PromptedLM(nn.Module):
         """The new tokens for a batch from `EmbedsCollator`. Keywords go to the language model's `generate`."""
         if batch is not None:
             kwargs["inputs_embeds"], kwargs["attention_mask"] = self.embed_prompt(batch)
-        return self.lm.generate(**kwargs)
+        if kwargs.get("inputs_embeds") is None:
+            return self.lm.generate(**kwargs)
+        return generate_from_embeds(self.lm, **kwargs)
 
     def save_pretrained(self, directory: str | PathLike[str]) -> None:
         """Write a folder that holds everything `from_pretrained` needs."""

@@ -9,6 +9,7 @@ from torch import nn
 from ...errors import DataError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
+from ...models.embeds_as_ids import keep_token_meaning
 from ...models.prompted_lm import PromptedLM
 from ..upstream.engine import unwrap
 from .base import Collator, ModelInputs, TokenFormat
@@ -31,7 +32,10 @@ class EmbedsFormat(TokenFormat):
             raise DataError("The rows have no 'completion', so there is nothing to learn. Add or rename that column.")
         labels, real = batch["labels"], batch["labels"] != IGNORE_INDEX
         # A teacher that is a bare language model reads the student's prompt.
-        prompted = model if isinstance(unwrap(model), PromptedLM) else self.model
+        prompted = model
+        if not isinstance(unwrap(model), PromptedLM):
+            prompted = self.model
+            keep_token_meaning(unwrap(model))
         prompt, mask = self.embedder(prompted, batch, room=real.sum(dim=1))
         completion = unwrap(model).get_input_embeddings()(labels.clamp(min=0))  # type: ignore[operator]
         return language_model(model), {

@@ -16,6 +16,7 @@ from ...collators.embeds import EmbedsCollator
 from ...collators.slots import BARE, ORDER
 from ...errors import DataError, ModelError, SettingError
 from ...models import prompted_files
+from ...models.embeds_as_ids import keep_token_meaning
 from ...models.prompt_encoding import input_size, needs_vectors, runs_once
 from ...models.prompt_slots import Encoders, by_slot, slots_to_fill
 from ...models.prompted_lm import PromptedLM, left_padded
@@ -83,6 +84,7 @@ class PromptEmbedder:
         is_zero3 = accelerator.distributed_type == DistributedType.DEEPSPEED and shards_parameters(accelerator, model)
         if is_zero3 and self._is_default:
             _require_one_call(model.prompt_encoder, batch)
+        keep_token_meaning(model.lm)
         result = self.method(model, batch)
         embeds, mask = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
         if not (isinstance(embeds, Tensor) and isinstance(mask, Tensor) and mask.shape == embeds.shape[:-1]):

@@ -19,13 +19,13 @@ KINDS = {
 
 
 @pytest.mark.parametrize("family", KINDS)
-def test_a_family_gives_its_rows_own_gradient_and_tokens_bare_and_in_a_wrapper(family):
+def test_a_family_gives_its_rows_own_gradient_and_tokens_bare_in_a_wrapper_and_as_embeddings(family):
     expected = families.row_by_row(model := families.build(family))
-    for wrapped in False, True:
-        assert families.check(model, expected, wrapped) == ([], KINDS[family])
+    for way in families.WAYS:
+        assert families.check(model, expected, way) == ([], KINDS[family])
 
 
 @pytest.mark.parametrize(("family", "warns"), [("prophetnet", True), ("cpmant", True), ("bloom", False)])
 def test_a_model_whose_rows_depend_on_their_batch_draws_one_warning(family, warns, caplog):
-    faults, _ = families.check(model := families.build(family), families.row_by_row(model), wrapped=True)
+    faults, _ = families.check(model := families.build(family), families.row_by_row(model), "in a wrapper")
     assert bool(faults) == warns == caplog.text.count("depends on the batch size")
