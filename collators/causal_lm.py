@@ -202,7 +202,8 @@ def _encode_text(
     if prompt is None and any(token in completion for token in placeholders(processing_class).values()):
         processed = expand_prompt(media, completion.removesuffix(tokenizer.eos_token or ""))
         processed = processed.continued(processing_class, answer_ids(tokenizer, "", ""))
-        return processed, aligned(processing_class, encode_text(tokenizer, completion), processed.ids)
+        unsupervised = placeholder_ids(processing_class)
+        return processed, [token not in unsupervised for token in processed.ids]
     # The processor sees the prompt alone, as it will before generation, because some add to its end.
     processed = expand_prompt(media, prompt or "")
     answer = [] if completion is None else answer_ids(tokenizer, prompt or "", completion)

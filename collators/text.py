@@ -118,9 +118,9 @@ def render_chat(processing_class: Any, messages: Chat, **options: Any) -> str:
     writer = processing_class if _has_own_template(processing_class) else tokenizer_of(processing_class)
     if not (writer.chat_template or options.get("chat_template")):
         raise DataError("The tokenizer has no chat_template, which chats need. Set one, or give plain text.")
-    # Templates differ in the contents that they take, so one that refuses the messages gets them as plain strings.
+    # Templates differ in how they take contents and arguments, so one that refuses the messages gets other forms.
     errors = []
-    for form in (as_parts if is_processor(writer) else dict, _as_string):
+    for form in (as_parts if is_processor(writer) else dict, _as_string, _with_other_arguments):
         try:
             text: str = writer.apply_chat_template(list(map(form, messages)), tokenize=False, **options)
             return text
@@ -155,26 +155,24 @@ def answer_ids(tokenizer: Any, prompt: str, completion: str) -> list[int]:
 
 
 def aligned(processor: Any, plain: Tokens, ids: list[int]) -> list[bool]:
-    """Which of `ids` are supervised, where they are the tokens of `plain` with each placeholder expanded."""
+    """Which of `ids` are supervised, where they are the tokens of the chat `plain` with each placeholder expanded."""
     wanted, supervised, done = placeholder_ids(processor), [False] * len(ids), 0
     for is_placeholder, group in groupby(zip(*plain, strict=True), key=lambda pair: pair[0] in wanted):
-        if is_placeholder:
-            continue
-        stretch = list(group)
+        tokens, flags = map(list, zip(*group, strict=True))
         # A token at either edge may have merged with a line break that the processor puts around an image.
-        for part in (stretch, stretch[1:], stretch[:-1], stretch[1:-1]):
-            tokens = [token for token, _ in part]
-            places = (at for at in range(done, len(ids)) if ids[at] in tokens[:1])
-            if (start := next((at for at in places if ids[at : at + len(part)] == tokens), None)) is not None:
-                done = start + len(part)
-                supervised[start:done] = [flag for _, flag in part]
-                break
-        else:
-            if any(flag for _, flag in stretch[1:-1]):
-                raise RowError(
-                    f"has text that {type(processor).__name__} rewrites, so its tokens can't be marked. Give it as "
-                    "'prompt' and 'completion' in plain text, or as input_ids and labels."
-                )
+        if is_placeholder or not (inner := tokens[1:-1]):
+            continue
+        places = (at for at in range(done, len(ids)) if ids[at] == inner[0] and ids[at : at + len(inner)] == inner)
+        if (start := next(places, None)) is not None:
+            done = start + len(inner)
+            supervised[start:done] = flags[1:-1]
+            if ids[done : done + 1] == tokens[-1:]:
+                supervised[done] = flags[-1]
+        elif any(flags):
+            raise RowError(
+                f"has a chat that {type(processor).__name__} rewrites, so its tokens can't be marked. Give it as "
+                "'prompt' and 'completion' in plain text, or as input_ids and labels."
+            )
     return supervised
 
 
@@ -209,6 +207,19 @@ def _as_string(message: Mapping[str, Any]) -> dict[str, Any]:
     return {**message, "content": content}
 
 
+def _with_other_arguments(message: Mapping[str, Any]) -> dict[str, Any]:
+    """The message with its tool calls' arguments as JSON text if they were dicts, and the other way round."""
+
+    def other(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        if (given := call.get("function", {}).get("arguments")) is None:
+            return call
+        arguments = _from_json(given, "tool_calls") if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    calls = message.get("tool_calls")
+    return _as_string(message) | ({"tool_calls": list(map(other, calls))} if calls else {})
+
+
 def _without_none(mapping: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if value is not None}
 
@@ -217,7 +228,7 @@ def _from_json(value: Any, column: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) and value.strip() else value or None
     except json.JSONDecodeError as error:
-        raise DataError(f"The column {column!r} holds text that isn't JSON ({error}): {value!r:.80}.") from None
+        raise DataError(f"A row's {column!r} holds text that isn't JSON ({error}): {value!r:.80}.") from None
 
 
 @cache

@@ -11,7 +11,8 @@ Render = Callable[..., str]
 
 # Letters alone, so that no template escapes or trims it.
 _MARK = "qzxjmarkjxzq"
-_TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|.", re.DOTALL)
+_TAG = re.compile(r"<[^<>\s]+>")
+_TAG_OR_CHARACTER = re.compile(f"{_TAG.pattern}|.", re.DOTALL)
 
 
 def span_of_turn(render: Render, messages: Chat, turn: int, text: str) -> tuple[int, int]:
@@ -21,20 +22,23 @@ def span_of_turn(render: Render, messages: Chat, turn: int, text: str) -> tuple[
         render: Takes messages and `add_generation_prompt`, and returns their text.
     """
     through = render(messages[: turn + 1])
-    if turn and text.startswith(through):
-        before = render(messages[:turn], add_generation_prompt=True)
-        if text.startswith(before):
-            # Generation stops at the end-of-turn token, before any line break that the template adds.
-            return len(before), len(through.rstrip())
+    before = render(messages[:turn], add_generation_prompt=True) if turn else ""
+    if turn and text.startswith(before) and text.startswith(through):
+        # Generation stops at the end-of-turn token, before any line break that the template adds.
+        return len(before), len(through.rstrip())
 
     # Many templates write a turn differently once others follow it, by dropping its reasoning, say. A mark in a message
     # shows where that message is, and what follows the mark in the shorter chat is followed as far as the two agree.
     if (found := _after_mark(render, messages, turn, turn + 1, text)) is None:
         return 0, 0  # The template leaves the turn out.
     end, closing = found
+    if turn:
+        # Some templates add an EOS after the whole chat, in place of the prompt for an answer. It ends no turn.
+        ended = render(messages[:turn])
+        closing = closing.removesuffix(ended.removeprefix(_shared(ended, before)))
     shared = _shared(closing.rstrip(), text[end:])
-    if closing.strip() and not shared and (tag := _TAG_OR_CHARACTER.match(text, end)):
-        shared = tag.group()  # The last turn has an end token of its own.
+    if _TAG.fullmatch(closing.rstrip().removeprefix(shared)) and (tag := _TAG.match(text, end + len(shared))):
+        shared += tag.group()  # The last turn has an end token of its own.
     end += len(shared.rstrip())
     for earlier in reversed(range(turn)):
         if found := _after_mark(render, messages, earlier, turn, text, add_generation_prompt=True):
