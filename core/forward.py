@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils.generic import TransformersKwargs
 
+from ..collators.columns import SIZES
 from ..errors import DataError
 from ..losses.base import Batch
 from .upstream.engine import unwrap
@@ -60,7 +61,7 @@ def forward_arguments(model: nn.Module, batch: Batch) -> dict[str, Any]:
     if inspect.unwrap(forward).__module__.startswith(("transformers.", "liger_kernel.")):
         accepted = {*parameters, *adapter, *_STOCK_KEYWORDS}
         return {name: value for name, value in batch.items() if name in accepted}
-    return dict(batch)
+    return {name: value for name, value in batch.items() if name != SIZES}
 
 
 def call_forward(model: nn.Module, batch: Batch) -> Any:
@@ -86,6 +87,12 @@ def _forward_of(model: nn.Module) -> tuple[Callable[..., Any], bool]:
 @functools.lru_cache(maxsize=8)
 def _parameters(forward: Callable[..., Any], is_method: bool) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(MethodType(forward, object()) if is_method else forward).parameters
+
+
+def is_encoder_decoder(module: Any) -> bool:
+    """Whether the module's config says so, or its forward names `decoder_input_ids`."""
+    stated = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    return bool(stated) or "decoder_input_ids" in inspect.signature(module.forward).parameters
 
 
 def transformers_models(module: nn.Module) -> Iterator[PreTrainedModel]:

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
+from ..collators.columns import SIZES
 from ..core.objective.evaluation import Evaluation, Request
+from ..core.prompting.media import with_sizes
 from ..core.scoring.scorer import Scorer
 from ..core.sequences.base import WEIGHT_COLUMNS, Collator, TokenFormat, new_scorer
 from ..core.sequences.causal import CausalFormat
@@ -76,8 +78,13 @@ class CausalLMTrainer(LossTrainer):
     def _default_collator(self) -> Collator:
         return self._format.default_collator()
 
+    def _real_rows(self, loaded: Any, training: bool) -> tuple[Batch, bool]:
+        return super()._real_rows(with_sizes(loaded, self.model), training)
+
     def _complete_batch(self, batch: Any) -> Batch:
-        return self._format.complete(batch)
+        completed = self._format.complete(batch)
+        # A `compute_loss` written for `Trainer` hands every column to the model.
+        return {name: value for name, value in completed.items() if name != SIZES or self._reads_all_columns()}
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
         if self._checks_next_batch and isinstance(own := getattr(outputs, "loss", None), Tensor):

@@ -13,19 +13,22 @@ from transformers.utils.import_utils import is_torch_bf16_gpu_available
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
+from ..core.batches import count_rows, runs_of_equal, take_rows
 from ..core.forward import model_name
 from ..core.modes import evaluating
+from ..core.prompting.media import model_inputs
+from ..core.prompting.openings import prompt_for
 from ..core.rollouts.advantages import own_advantages, weighted_rewards
+from ..core.rollouts.conditions import Conditions, condition_columns, read_conditions
 from ..core.rollouts.cycle import MicroBatch
 from ..core.rollouts.objective import PolicyObjective, check_cycle
 from ..core.rollouts.outputs import PolicyOutputs, for_loss
 from ..core.rollouts.policy import check_policy, why_trl_cannot_run
 from ..core.rollouts.reference import check_independent
 from ..core.rollouts.reference_state import ReferenceFile, prepare_reference
-from ..core.rollouts.rows import Prompts, completion_ids, left_padded_prompts, runs_of_equal_rows
+from ..core.rollouts.rows import Prompts, completion_ids, left_padded_prompts
 from ..core.rollouts.scores import Scores, Sequences
-from ..core.sampling.forward import prompt_key
-from ..core.sampling.tokens import Completions, generate_tokens, is_encoder_decoder, with_model_defaults
+from ..core.sampling.tokens import Completions, generate_tokens, with_model_defaults
 from ..core.scoring.scorer import Scorer
 from ..core.sequences.base import new_scorer
 from ..core.settings import ArgsWithDefaults, SafetySettings, fused_kernels_setting, setting
@@ -142,14 +145,17 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         Args:
             model: The policy.
             batch: One row for each completion: left-padded `input_ids` or `inputs_embeds`, `attention_mask`, and the
-                data set's columns as lists.
+                data set's columns as lists. What else the forward reads, such as `pixel_values`, is as it takes it.
         """
-        inputs = {name: batch[name] for name in (prompt_key(batch), "attention_mask")}
+        module = self._language_model(model)
+        inputs = model_inputs(batch, module)
         self._sampled = generate_tokens(
-            self._language_model(model),
+            module,
             inputs,
             self.generation_config,
-            groups=runs_of_equal_rows(*inputs.values()) if self._settings.fast_path else None,
+            groups=runs_of_equal([take_rows(inputs, [row]) for row in range(count_rows(inputs))])
+            if self._settings.fast_path
+            else None,
             returns_prompt=self._settings.generate_returns_prompt,
             synced=self._synced,
             paths=self._scorer.paths,
@@ -237,6 +243,35 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         """The part of the policy that continues a prompt."""
         return model
 
+    def _read_conditions(self, prompts: Prompts) -> Conditions | None:
+        model, feature = unwrap(self.model), self._feature_for_token_ids
+        if self._prompt_argument != "input_ids":
+            return None
+        if feature is None:
+            options = {"chat_template_kwargs": self.chat_template_kwargs or None}
+            conditions = read_conditions(prompts, model, self.processing_class, options, self._to_device)
+            for row in prompts.rows if conditions and conditions.has_own_tokens else ():
+                row["prompt"] = row.get("prompt") or ""  # TRL and the reward functions expect one.
+            return conditions
+        columns = {name for row in prompts.rows for name in condition_columns(row, model, self.processing_class)}
+        if lost := sorted(columns - {"image", "images"}):
+            raise SettingError(f"{feature} works on token ids and images, so it would lose {lost[0]!r}. Leave it out.")
+        return None
+
+    @property
+    def _conditions(self) -> Conditions | None:
+        return self._round.conditions if self._round else None
+
+    def _prompt_ids(self, prompts: Prompts) -> list[list[int]] | None:
+        if (conditions := self._conditions) is None or not conditions.has_own_tokens:
+            return None
+        if conditions.has_text:
+            return conditions.token_ids(prompts.groups)
+        # Whisper's opening depends on the language that the weights detect now, so it is kept with the completions.
+        prompt = self._with_policy(lambda model: prompt_for(model, conditions.inputs, self.generation_config))
+        openings: list[list[int]] = prompt.take([conditions.places[group] for group in prompts.groups]).values.tolist()
+        return openings
+
     def _check_prompts(self, prompts: Prompts) -> None:
         for place, row in enumerate(prompts.rows):
             if self.environment_factories is None and row.get("prompt") is None:
@@ -260,21 +295,40 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     # ---- Sampling ----
 
-    def _sample(self, prompt_ids: list[list[int]], prompts: Prompts | None) -> Completions:
-        def work(model: nn.Module) -> tuple[None, Any]:
+    def _with_policy(self, work: Callable[[nn.Module], Any]) -> Any:
+        """Run `work` on the policy as it is for sampling."""
+
+        def run(model: nn.Module) -> tuple[None, Any]:
             with self.accelerator.autocast():
-                batch = (prompts.columns() if prompts else {}) | self._prompt_inputs(model, prompt_ids, prompts)
-                return None, self.generate_completions(model, batch)
+                return None, work(model)
+
+        with torch.no_grad(), evaluating(self.model), self._gathered_for_generation() as self._synced:
+            return (inside_forward(self.model_wrapped, run) if self._synced else run(unwrap(self.model)))[1]
+
+    def _sample(self, prompt_ids: list[list[int]], prompts: Prompts | None) -> Completions:
+        def work(model: nn.Module) -> Any:
+            batch = (prompts.columns() if prompts else {}) | self._prompt_inputs(model, prompt_ids, prompts)
+            return self.generate_completions(model, batch)
 
         self._sampled = Completions([])
-        with torch.no_grad(), evaluating(self.model), self._gathered_for_generation() as self._synced:
-            _, returned = inside_forward(self.model_wrapped, work) if self._synced else work(unwrap(self.model))
+        returned = self._with_policy(work)
         ids = completion_ids(returned, len(prompt_ids), self.generation_config, prompts)
         # An override may have changed the tokens that it got from this class, or drawn its own.
         return self._sampled if self._sampled.ids == ids else Completions(ids)
 
     def _prompt_inputs(self, model: nn.Module, ids: list[list[int]], prompts: Prompts | None) -> dict[str, Tensor]:
-        return left_padded_prompts(model, ids, prompts, self._text_tokenizer.pad_token_id, self.args.device)
+        tokens = left_padded_prompts(model, ids, prompts, self._text_tokenizer.pad_token_id, self.args.device)
+        return self._conditioned(tokens, prompts.groups if prompts else [])
+
+    def _conditioned(self, tokens: dict[str, Tensor], groups: list[int]) -> dict[str, Any]:
+        if self._conditions is None:
+            return tokens
+        if len(groups) != len(tokens["input_ids"]):
+            raise DataError(
+                "These token ids aren't the trainer's current batch, so what conditions their prompts is unknown. In "
+                "an override, keep every column of the batch with its rows, and score the batch whole and in its order."
+            )
+        return self._conditions.beside(tokens, groups)
 
     # ---- Scoring ----
 
@@ -307,10 +361,13 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     def _scoring_inputs(self, model: nn.Module, sequences: Sequences) -> tuple[dict[str, Any], Tensor | None]:
         """The model's inputs for prompts and completions together, and which rows have the same prompt."""
-        if not is_encoder_decoder(module := unwrap(model)):
-            return sequences.joined(), sequences.equal_prompts()
-        start = with_model_defaults(self.generation_config, module).decoder_start_token_id
-        return sequences.for_encoder_decoder(start), None
+        module = unwrap(model)
+        given = self._conditioned(sequences.prompts, sequences.groups)
+        prompt = prompt_for(module, given, with_model_defaults(self.generation_config, module))
+        groups = sequences.equal_prompts()
+        if self._conditions is not None:
+            groups = groups + len(groups) * torch.tensor(sequences.groups)
+        return prompt.scoring_inputs(module, sequences.completion_ids, sequences.completion_mask), groups
 
     # ---- Checkpoints ----
 

@@ -4,16 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.trainer_utils import EvalLoopOutput
 
+from ..core.batches import count_rows
+from ..core.forward import is_encoder_decoder, own_module
 from ..core.randomness import seeded
+from ..core.sequences.base import TokenFormat
 from ..core.sequences.causal import CausalFormat
+from ..core.sequences.encoder_decoder import EncoderDecoderFormat
 from ..core.sequences.text_loss import TextLoss, text_term
 from ..core.settings import ArgsWithDefaults, setting
 from ..core.signatures import extends, overrides
 from ..errors import LossError, SettingError
-from ..losses.term import Term
+from ..losses.base import Batch
+from ..losses.term import IGNORE_INDEX, Term
 from .causal_lm import CausalLMArguments, CausalLMTrainer
 
 
@@ -26,13 +32,17 @@ class TextLossArguments(CausalLMArguments):
     prompt_length: int = setting(16, "How many tokens of a plain text are its prompt. Never more than half of it.")
     temperature: float = setting(1.0, "The temperature at which the text loss is measured and lowered.")
     nll_weight: float = setting(1.0, "The weight of the NLL on the rows' own text, or of the loss that replaces it.")
+    max_target_length: int | None = setting(None, "Cut an encoder-decoder's longer targets to this.", kw_only=True)
+    decoder_start_token_id: int | None = setting(None, "A decoder's first input, if no config has it.", kw_only=True)
+    decoder_eos_token_id: int | None = setting(None, "What ends a target, if no tokenizer has it.", kw_only=True)
 
 
 class TextLossTrainer(CausalLMTrainer):
     """A `CausalLMTrainer` that also lowers a loss on the text that the model generates.
 
     Decoding has no gradient, so this samples continuations of each row's prompt and uses the score-function estimator
-    with a leave-one-out baseline (Kool et al., 2019). It takes `LossTrainer`'s arguments, and this:
+    with a leave-one-out baseline (Kool et al., 2019). The model may also be an encoder-decoder. It takes
+    `LossTrainer`'s arguments, and this:
 
     Args:
         text_loss: A function from `(prompts, samples)` to one number for each sample. Or override the method.
@@ -70,13 +80,23 @@ class TextLossTrainer(CausalLMTrainer):
             return super().evaluation_loop(*args, **kwargs)
 
     @property
-    def _format(self) -> CausalFormat:
+    def _format(self) -> TokenFormat:
+        if is_encoder_decoder(own_module(self.model)):
+            return EncoderDecoderFormat(*self._format_parts())
         return CausalFormat(*self._format_parts(), longest_opening=self._settings.prompt_length)
 
     def _default_collator(self) -> Any:
         collator: Any = super()._default_collator()
         collator._reads_pairs = False  # The prompt of a pair is all that the text loss needs.
         return collator
+
+    def _complete_batch(self, batch: Any) -> Batch:
+        batch = super()._complete_batch(batch)
+        if "labels" in batch:
+            return batch
+        # An encoder-decoder's bare sources have no target, and train on the text loss alone.
+        device = next(value.device for value in batch.values() if isinstance(value, torch.Tensor))
+        return {**batch, "labels": torch.full((count_rows(batch), 1), IGNORE_INDEX, device=device)}
 
     def _reads_all_columns(self) -> bool:
         return True  # The `prompt` column tells a row's own prompt from plain text.

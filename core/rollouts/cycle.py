@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ...collators.columns import pad
 from ...errors import CheckpointError
+from ..devices import on_host
 from ..sampling.tokens import Completions
+from .conditions import Conditions
 from .rows import Prompts
 
 logger = logging.getLogger(__name__)
@@ -33,12 +35,14 @@ class Round:
 
     Attributes:
         number: What tells it from the other rounds of a run.
+        conditions: What the policy reads besides the prompts' text, if anything.
         first_turn: What was sampled before any tool call.
         rewards: Each function's reward for the completions of all processes.
     """
 
     prompts: Prompts
     number: int
+    conditions: Conditions | None = None
     first_turn: Completions | None = None
     rewards: Tensor | None = None
 
@@ -59,9 +63,9 @@ class Round:
         rows, groups = self.prompts.rows, self.prompts.groups
         if batch is None:
             return rows, groups
-        if PLACE not in batch or (ROUND in batch and (batch[ROUND] != self.number).any()):
+        if PLACE not in batch or (ROUND in batch and (on_host(batch[ROUND]) != self.number).any()):
             return [], []
-        places = batch[PLACE].tolist()
+        places = on_host(batch[PLACE]).tolist()
         return [rows[place] for place in places], [groups[place] for place in places]
 
 

@@ -11,9 +11,8 @@ from ...errors import ModelError, SettingError
 from ...models.adapter_config import checked_adapter_settings
 from ...models.prompted_files import MANIFEST
 from ...models.prompted_lm import PromptedLM
-from ..forward import model_name
+from ..forward import is_encoder_decoder, model_name
 from ..sampling.forward import accepts
-from ..sampling.tokens import is_encoder_decoder
 from ..shortcuts.parts import find_parts
 from ..shortcuts.stock import why_not_stock
 
@@ -25,7 +24,7 @@ def check_policy(model: Any, prompt: str, has_tokenizer: bool = True) -> None:
         lacks.append("it isn't an nn.Module")
     elif getattr(model.forward, "__func__", None) is nn.Module.forward:
         lacks.append("it has no forward")
-    else:
+    elif not (prompt == "input_ids" and is_encoder_decoder(model)):  # Its source may be audio.
         missing = [name for name in (prompt, "attention_mask") if not accepts(model.forward, name)]
         lacks += [f"its forward takes no `{name}`" for name in missing]
     if prompt == "inputs_embeds" and not hasattr(model, "get_input_embeddings"):

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from ...collators.columns import RowError, pad
 from ...errors import DataError, LossError, ModelError, SettingError
+from ..batches import runs_of_equal
 from ..checks.vocabulary import check_token_ids, vocabulary_sizes
 from ..positions import context_length
 from ..sampling.own_generate import through_first_eos, token_lists
@@ -85,7 +86,10 @@ class Prompts:
     def __init__(self, rows: Sequence[Mapping[str, Any]], group_size: int, process: int, dataset_name: str) -> None:
         names = dict.fromkeys(name for row in rows for name in row if name != ROW_NUMBER)
         self.rows = [{name: row.get(name) for name in names} for row in rows]
-        self.groups = [(process * len(rows) + place) // group_size for place in range(len(rows))]
+        # An override may have given one prompt's samples different images.
+        self.groups = runs_of_equal(
+            [((process * len(rows) + place) // group_size, row) for place, row in enumerate(self.rows)]
+        )
         self._numbers, self._dataset_name = [row.get(ROW_NUMBER) for row in rows], dataset_name
 
     def columns(self) -> dict[str, list[Any]]:
@@ -158,9 +162,3 @@ def check_rewards(rewards: Tensor, names: Sequence[str], prompts: Prompts, compl
             f"with the completion {rows[row][1]!r:.80}. Return a finite number, or None to leave the completion "
             "unscored."
         )
-
-
-def runs_of_equal_rows(*tensors: Tensor) -> list[int]:
-    """A number for each row, the same as that of the row before if they are equal in every tensor."""
-    differs = torch.stack([(tensor[1:] != tensor[:-1]).flatten(1).any(dim=1) for tensor in tensors]).any(dim=0)
-    return [0, *differs.cumsum(dim=0).tolist()]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...losses.term import IGNORE_INDEX
+from ..devices import on_host
 
 
 @dataclass
@@ -32,20 +33,15 @@ class Sequences:
     def labels(self) -> Tensor:
         return self.completion_ids.masked_fill(self.completion_mask == 0, IGNORE_INDEX)
 
-    def joined(self) -> dict[str, Any]:
-        """The inputs of a causal model."""
-        return {
-            "input_ids": torch.cat([self.prompt_ids, self.completion_ids], dim=1),
-            "attention_mask": torch.cat([self.prompt_mask, self.completion_mask], dim=1),
-        }
-
-    def for_encoder_decoder(self, start: int) -> dict[str, Any]:
-        shifted = torch.cat([torch.full_like(self.prompt_ids[:, :1], start), self.completion_ids[:, :-1]], dim=1)
-        return {"input_ids": self.prompt_ids, "attention_mask": self.prompt_mask, "decoder_input_ids": shifted}
+    @property
+    def prompts(self) -> dict[str, Tensor]:
+        return {"input_ids": self.prompt_ids, "attention_mask": self.prompt_mask}
 
     def equal_prompts(self) -> Tensor:
         """A number for each row, which it shares with the rows that have the same prompt."""
-        numbers: Tensor = self.prompt_ids.masked_fill(self.prompt_mask == 0, -1).unique(dim=0, return_inverse=True)[1]
+        numbers: Tensor = on_host(self.prompt_ids.masked_fill(self.prompt_mask == 0, -1)).unique(
+            dim=0, return_inverse=True
+        )[1]
         return numbers
 
     def chunks(self, size: int) -> Iterator[Self]:

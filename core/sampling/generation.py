@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from ...errors import DataError
+from ..batches import count_rows, take_rows
 from ..positions import context_length
 from ..upstream.generation import SelfContainedConfig
 from .tokens import generate_tokens
@@ -55,7 +56,7 @@ def generation_config(
 
 def generate_within_context(
     model: nn.Module,
-    inputs: Mapping[str, Tensor],
+    inputs: Mapping[str, Any],
     config: GenerationConfig,
     continues: bool,
     groups: Sequence[int] | None = None,
@@ -72,26 +73,26 @@ def generate_within_context(
     """
     if not model_defaults:
         config = SelfContainedConfig(**config.to_diff_dict())  # type: ignore[no-untyped-call]
-    mask = inputs["attention_mask"]
+    lengths = inputs["attention_mask"].sum(1).tolist() if continues else [1] * count_rows(inputs)
     limits = [context_length(model), config.max_length if config.max_new_tokens is None else None]
     limit = min((each for each in limits if each is not None), default=None)
     rows_by_room: dict[int, list[int]] = {}
-    for row, length in enumerate(mask.sum(1).tolist() if continues else [1] * len(mask)):
+    for row, length in enumerate(lengths):
         room = config.max_new_tokens if limit is None else min(config.max_new_tokens or limit, limit - length)
         if room < 1:
             raise DataError(f"A prompt has {length} tokens, which leaves no room for a new one within {limit}.")
         rows_by_room.setdefault(room, []).append(row)
     if options.get("synced"):  # every process must make the same calls
-        rows_by_room = {min(rows_by_room): list(range(len(mask)))}
+        rows_by_room = {min(rows_by_room): list(range(len(lengths)))}
 
     generated: dict[int, list[int]] = {}
     for room, rows in rows_by_room.items():
         shortened = copy.deepcopy(config)
         shortened.max_new_tokens, shortened.max_length = room, None
-        some = {name: values[rows] for name, values in inputs.items()}
+        some = take_rows(inputs, rows)
         shared = None if groups is None else [groups[row] for row in rows]
         generated.update(zip(rows, generate_tokens(model, some, shortened, groups=shared, **options).ids, strict=True))
-    return [generated[row] for row in range(len(mask))]
+    return [generated[row] for row in range(len(lengths))]
 
 
 def padded(rows: list[list[int]], width: int, fill: int, device: torch.device) -> Tensor:

@@ -9,8 +9,12 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ...errors import ModelError
-from .forward import accepts, prompt_key
+from ..prompting.media import named_conditions
+from ..prompting.prompt import DECODER_IDS, Prompt
+from .forward import Announce, accepts
 from .loop import Completions, sampling_temperature
+
+_MAIN_INPUTS = ("inputs_embeds", "input_ids")
 
 
 def token_lists(output: Any, rows: int, source: str) -> list[list[int]]:
@@ -44,26 +48,25 @@ def through_first_eos(ids: list[int], config: GenerationConfig) -> list[int]:
 
 def call_generate(
     model: Any,
-    batches: Sequence[Mapping[str, Tensor]],
+    whole: Prompt,
+    batches: Sequence[Sequence[int]],
+    announce: Announce,
     config: GenerationConfig,
     returns_prompt: bool | None,
-    encoder_decoder: bool,
     generate_kwargs: dict[str, Any],
 ) -> Completions:
-    """Call `model.generate` on each batch, and cut the prompts off if every row starts with its own."""
-    sequences: list[list[int]] = []
-    prompts: list[list[int]] = []
-    log_probs: list[list[float] | None] = []
-    for inputs in batches:
-        recorder = _Recorder(sampling_temperature(config))
-        rows, width = inputs["attention_mask"].shape
-        output = _call(model, inputs, config, recorder, generate_kwargs)
-        sequences += token_lists(output, rows, f"{type(model).__name__}.generate")
-        log_probs += recorder.finish(sequences[-rows:])
-        if encoder_decoder:
-            prompts += [[config.decoder_start_token_id]] * rows
-        else:
-            prompts += inputs["input_ids"].tolist() if prompt_key(inputs) == "input_ids" else [[-1] * width] * rows
+    """Call `model.generate` on each batch of rows, and cut the prompts off if every row starts with its own."""
+    sequences: list[list[int]] = [[]] * len(whole)
+    prompts = list(sequences)
+    log_probs: list[list[float] | None] = [None] * len(whole)
+    for rows in batches:
+        recorder, prompt = _Recorder(sampling_temperature(config)), whole.take(rows).padded("left")
+        announce(prompt.conditions, rows)
+        output = _call(model, prompt, config, recorder, generate_kwargs)
+        returned = token_lists(output, len(rows), f"{type(model).__name__}.generate")
+        given = prompt.values.tolist() if prompt.key != "inputs_embeds" else [[-1] * prompt.real.shape[1]] * len(rows)
+        for row, *results in zip(rows, returned, given, recorder.finish(returned), strict=True):
+            sequences[row], prompts[row], log_probs[row] = results
 
     pairs = list(zip(sequences, prompts, strict=True))
     if returns_prompt is None:
@@ -73,11 +76,12 @@ def call_generate(
     return Completions(ids, known if list(map(len, known)) == list(map(len, ids)) else None)
 
 
-def _call(
-    model: Any, inputs: Mapping[str, Tensor], config: GenerationConfig, recorder: "_Recorder", extra: dict[str, Any]
-) -> Any:
+def _call(model: Any, prompt: Prompt, config: GenerationConfig, recorder: "_Recorder", extra: dict[str, Any]) -> Any:
     """Give `generate` the config, and those of its settings that it takes by name."""
-    generate, key = model.generate, prompt_key(inputs)
+    generate, inputs = model.generate, _arguments(model, prompt)
+    key = next((name for name in _MAIN_INPUTS if name in inputs), next(iter(inputs)))
+    if config.decoder_start_token_id is None and prompt.key == DECODER_IDS:
+        config.decoder_start_token_id = int(prompt.values[0, 0])
     named = inspect.signature(generate).parameters
     kwargs = {name: value for name, value in config.to_dict().items() if name in named and value is not None}
     if isinstance(eos := kwargs.get("eos_token_id"), list) and len(eos) == 1:
@@ -96,12 +100,24 @@ def _call(
     if key not in named and first and first.kind is first.POSITIONAL_OR_KEYWORD and first.default is first.empty:
         args = [inputs[key]]
         kwargs.pop(key, None)
+    if dropped := sorted(inputs.keys() - {key, "attention_mask", *kwargs}):
+        raise ModelError(
+            f"{type(model).__name__}.forward reads {dropped[0]!r}, but its generate doesn't take that, and would "
+            "answer without it. Add the argument, or remove the method to generate from forward."
+        )
     if (config.num_beams or 1) == 1 and accepts(generate, "logits_processor") and "logits_processor" not in kwargs:
         # The method may pass processors of its own, or hand its keywords to something that takes none. If the error
         # has another cause, the call below raises it again.
         with suppress(TypeError):
             return generate(*args, **kwargs, logits_processor=LogitsProcessorList([recorder]))
     return generate(*args, **kwargs)
+
+
+def _arguments(model: Any, prompt: Prompt) -> dict[str, Any]:
+    """The prompt as keywords. An encoder-decoder's `generate` writes the decoder's opening itself."""
+    inputs, named = prompt.inputs(), named_conditions(model)
+    # A column that the forward only swallows with its `**kwargs` would be refused by upstream's `generate`.
+    return {name: value for name, value in inputs.items() if name in (*_MAIN_INPUTS, "attention_mask", *named)}
 
 
 class _Recorder(LogitsProcessor):

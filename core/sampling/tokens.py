@@ -5,6 +5,7 @@ import inspect
 import logging
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,18 +15,23 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, Sto
 from transformers.trainer_utils import unwrap_peft_model
 
 from ...errors import DataError, SettingError
+from ...losses.base import Batch
 from ..modes import evaluating
 from ..positions import context_length
+from ..prompting.encoders import SharedEncoders
+from ..prompting.media import placeholder_ids
+from ..prompting.openings import WHISPER_OPTIONS, prompt_for
+from ..prompting.prompt import DECODER_IDS, Prompt
 from ..shortcuts.cached import Cached, allows_left_padding
-from ..shortcuts.call import Call
+from ..shortcuts.call import Call, Unsupported
 from ..shortcuts.parts import adapter_that_mixes, find_parts, long_context_start
 from ..shortcuts.paths import FastPaths
 from ..shortcuts.report import CACHED_DECODING
 from ..shortcuts.stock import why_not_stock
 from ..upstream.engine import unwrap
-from ..upstream.generation import SelfContainedConfig
-from ..upstream.models import has_mixed_precision_forward
-from .forward import ForwardOnly, Sequences, accepts, padded_right, prompt_key
+from ..upstream.generation import SelfContainedConfig, writes_own_opening
+from ..upstream.models import has_mixed_precision_forward, home_of
+from .forward import Announce, ForwardOnly, Sequences
 from .loop import Completions as Completions
 from .loop import DecodingLoop, sampling_temperature
 from .own_generate import call_generate, through_first_eos
@@ -38,6 +44,7 @@ _SETTINGS_OF_THE_MODEL = {
     "guidance_scale": (None, 1),
     "encoder_repetition_penalty": (None, 1),
     "encoder_no_repeat_ngram_size": (None, 0),
+    "return_timestamps": (None, False),
 }
 # The arguments of `generate` that don't reach the model.
 _LOOP_ARGUMENTS = {"tokenizer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"}
@@ -45,7 +52,7 @@ _LOOP_ARGUMENTS = {"tokenizer", "logits_processor", "stopping_criteria", "prefix
 
 def generate_tokens(
     model: nn.Module,
-    inputs: Mapping[str, Tensor],
+    inputs: Mapping[str, Any],
     config: GenerationConfig,
     *,
     groups: Sequence[Hashable] | Tensor | None = None,
@@ -58,8 +65,8 @@ def generate_tokens(
 
     Args:
         model: A transformers or PEFT model, a module with a `generate` of its own, or one with only `forward`.
-        inputs: Left-padded `input_ids` or `inputs_embeds`, and `attention_mask`. For an encoder-decoder they are the
-            encoder's, padded on either side.
+        inputs: The arguments of its forward for the prompts, padded on either side. For an encoder-decoder they are
+            the encoder's, and any `decoder_input_ids` are the tokens to continue.
         config: How to generate. What it leaves unset comes from the model's generation config, as upstream.
         groups: One key a row. Rows with the same key have the same prompt, which then runs once.
         returns_prompt: Whether the model's own `generate` returns the prompt too. By default, it is taken to if
@@ -70,40 +77,55 @@ def generate_tokens(
     """
     module: Any = unwrap(model)
     config = with_model_defaults(config, module)
-    encoder_decoder = is_encoder_decoder(module)
-    key = prompt_key(inputs)
-    prompts, mask = inputs[key], inputs.get("attention_mask")
-    mask = prompts.new_ones(prompts.shape[:2], dtype=torch.long) if mask is None else mask.long()
-    if not (filled := mask.any(dim=1)).all():
-        raise DataError(f"The prompt in row {int(filled.int().argmin())} of the batch is empty. Give it a token.")
-    if encoder_decoder:
-        prompts, mask = padded_right(prompts, mask)
-    used = mask.any(dim=0)
-    inputs = {key: prompts[:, used], "attention_mask": mask[:, used]}
-    loop = DecodingLoop(groups.tolist() if isinstance(groups, Tensor) else groups, synced, _room(module, mask))
-
     # An engine may have gathered the parameters for generation, although they are sharded in training.
     paths = FastPaths(sharded=synced) if paths is None else replace(paths, sharded=synced)
     with torch.inference_mode(False), torch.no_grad(), evaluating(module):
-        if not _needs_own_generate(
-            module, config, generate_kwargs, key == "input_ids" and not (synced or encoder_decoder)
-        ):
-            # The shortcuts are Python code between the model's layers, which a compiled graph would leave out.
-            with torch.compiler.set_stance("force_eager"):
-                return _from_forward(module, inputs, config, loop, generate_kwargs, paths)
-        paths.report.note(CACHED_DECODING, "the model's own generate is called, which keeps its cache as it sees fit")
-        is_one_batch = synced or encoder_decoder or _allows_left_padding(module, mask)
-        rows = [list(range(len(mask)))] if is_one_batch else _rows_of_equal_length(mask)
-        extra = generate_kwargs | ({"synced_gpus": True} if synced else {})
-        batches = [_without_padding(inputs, some) for some in rows]
-        return _in_order(rows, call_generate(module, batches, config, returns_prompt, encoder_decoder, extra))
+        prompt = prompt_for(module, inputs, config, generate_kwargs)
+        if not (filled := prompt.real.any(dim=1)).all():
+            raise DataError(f"The prompt in row {int(filled.int().argmin())} of the batch is empty. Give it a token.")
+        keys = range(len(prompt)) if groups is None else groups.tolist() if isinstance(groups, Tensor) else groups
+        loop, encoders = DecodingLoop(keys, synced, _room(module, prompt)), SharedEncoders(module)
+
+        def announce(conditions: Batch, rows: Sequence[int]) -> None:
+            encoders.next_pass(conditions, [keys[row] for row in rows])
+
+        # Sharded processes must make the same calls, however many different prompts each has.
+        with nullcontext() if synced and prompt.key != DECODER_IDS else encoders.installed():
+            extra = {name: value for name, value in generate_kwargs.items() if name not in WHISPER_OPTIONS}
+            if not _needs_own_generate(module, config, extra, prompt.key == "input_ids" and not synced):
+                # The shortcuts are Python code between the model's layers, which a compiled graph would leave out.
+                with torch.compiler.set_stance("force_eager"), suppress(_CacheOutOfReach):
+                    return _from_forward(module, prompt, announce, config, loop, extra, paths)
+            paths.report.note(
+                CACHED_DECODING, "the model's own generate is called, which keeps its cache as it sees fit"
+            )
+            is_one_batch = synced or prompt.key == DECODER_IDS or _allows_left_padding(module, prompt.mask)
+            rows = [list(range(len(prompt)))] if is_one_batch else _rows_of_equal_length(prompt.real)
+            extra = generate_kwargs | ({"synced_gpus": True} if synced else {})
+            return call_generate(module, prompt, rows, announce, config, returns_prompt, extra)
+
+
+class _CacheOutOfReach(Exception):
+    """A stock model calls its backbone with arguments that only its own `generate` can extend token by token."""
+
+
+class _CachedIfInReach(Cached):
+    def call_backbone(self, backbone: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            Call.of(backbone, forward, args, kwargs)
+        except Unsupported:
+            if self.parents is None and self.is_stock and not self.paths.sharded and hasattr(self.model, "generate"):
+                raise _CacheOutOfReach from None
+        return super().call_backbone(backbone, forward, args, kwargs)
 
 
 def _needs_own_generate(module: Any, config: GenerationConfig, extra: Mapping[str, Any], peft_can: bool) -> bool:
     base = unwrap_peft_model(module)
     if not hasattr(base, "generate"):
         return False
-    if _innermost(base.generate) is not _innermost(GenerationMixin.generate):
+    # Whisper's own method adds an opening, which the prompt has by now, and samples by rules of its own.
+    is_whispers = writes_own_opening(base) and home_of(_innermost(base.generate)).startswith("transformers.")
+    if not is_whispers and _innermost(base.generate) is not _innermost(GenerationMixin.generate):
         return True
     # Upstream's `generate` passes the forward one token at a time, which only a stock forward is known to allow.
     asks = any(getattr(config, name, None) not in neutral for name, neutral in _SETTINGS_OF_THE_MODEL.items())
@@ -126,24 +148,21 @@ def _innermost(method: Any) -> Any:
     return getattr(function, "__func__", function)
 
 
-def _room(module: Any, mask: Tensor) -> Tensor | None:
+def _room(module: Any, prompt: Prompt) -> Tensor | None:
     """How many tokens can follow each prompt."""
-    if (context := context_length(module, strict=True)) is None:
+    context = context_length(module, strict=True) or getattr(
+        getattr(module, "config", None), "max_target_positions", None
+    )
+    if context is None:
         return None
-    room: Tensor = context - mask.sum(dim=1)
+    room: Tensor = context - prompt.real.sum(dim=1)
     if (room < 1).any():
         row = int(room.argmin())
         raise DataError(
-            f"The prompt in row {row} of the batch has {int(mask[row].sum())} tokens, which leaves no room in the "
-            f"model's context of {context}. Shorten it."
+            f"The prompt in row {row} of the batch has {int(prompt.real[row].sum())} tokens, which leaves no room in "
+            f"the model's context of {context}. Shorten it."
         )
-    return room
-
-
-def is_encoder_decoder(module: Any) -> bool:
-    """Whether the module's config says so, or its forward names `decoder_input_ids`."""
-    stated = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-    return bool(stated) or accepts(module.forward, "decoder_input_ids", by_name=True)
+    return room.to(prompt.values.device)
 
 
 def with_model_defaults(config: GenerationConfig, module: Any) -> GenerationConfig:
@@ -158,28 +177,28 @@ def with_model_defaults(config: GenerationConfig, module: Any) -> GenerationConf
             if getattr(config, name, "unknown") is None and name not in ("max_length", "min_length"):
                 setattr(config, name, getattr(defaults, name, value))
     config.num_return_sequences = 1
-    if config.decoder_start_token_id is None and is_encoder_decoder(module):
-        config.decoder_start_token_id = config.bos_token_id
-        if config.bos_token_id is None:
-            raise SettingError(f"{type(module).__name__} is an encoder-decoder, so set decoder_start_token_id.")
+    if placeholders := placeholder_ids(module):
+        # A forward that finds one of these in a completion would look for its image.
+        config.suppress_tokens = sorted({*(config.suppress_tokens or ()), *placeholders.values()})
     return config
 
 
 def _from_forward(
     module: Any,
-    inputs: Mapping[str, Tensor],
+    prompt: Prompt,
+    announce: Announce,
     config: GenerationConfig,
     loop: DecodingLoop,
     extra: dict[str, Any],
     paths: FastPaths,
 ) -> Completions:
     """Generate through the module's forward, with a cache inside it unless that turns out to change the result."""
-    encoder_decoder, cached = is_encoder_decoder(module), Cached(paths, module, reads_tokens_only=True)
-    whole = Sequences(module, inputs, encoder_decoder, None)
+    cached = (_CachedIfInReach if prompt.key == "input_ids" else Cached)(paths, module, reads_tokens_only=True)
+    whole = Sequences(module, prompt, announce, None)
     with paths.settling():
         try:
             with cached.installed(within_compiled=True):
-                completions = _generate(Sequences(module, inputs, encoder_decoder, cached), config, loop, extra)
+                completions = _generate(Sequences(module, prompt, announce, cached), config, loop, extra)
             if cached.unvouched is None or _agrees(whole, completions, config):
                 return completions
         except (TypeError, ValueError, RuntimeError, IndexError, AttributeError):
@@ -207,7 +226,7 @@ def _generate(prompts: Sequences, config: GenerationConfig, loop: DecodingLoop, 
         return completions
 
     output = model.generate(**inputs, generation_config=config, synced_gpus=loop.synced, **extra)
-    sequences = getattr(output, "sequences", output)[:, model.start + prompts.encoder_decoder :]
+    sequences = getattr(output, "sequences", output)[:, model.start :]
     return Completions([through_first_eos(row, config) for row in sequences.tolist()])
 
 
@@ -218,12 +237,11 @@ def _agrees(whole: Sequences, completions: Completions, config: GenerationConfig
     """
     if completions.log_probs is None:
         return False
-    start = [config.decoder_start_token_id] if whole.encoder_decoder else []
     lengths, mask = [len(ids) for ids in completions.ids], whole.mask
     for row in {int(mask.sum(dim=1).argmin()), lengths.index(max(lengths))}:
-        ids = mask.new_tensor([start + completions.ids[row]])
+        ids = mask.new_tensor([completions.ids[row]])
         logits = whole.logits(torch.tensor([row]), ids[:, :-1], count=lengths[row])[0]
-        expected = (logits.float() / sampling_temperature(config)).log_softmax(1).gather(1, ids[0, len(start) :, None])
+        expected = (logits.float() / sampling_temperature(config)).log_softmax(1).gather(1, ids[0, :, None])
         gap = (expected[:, 0] - expected.new_tensor(completions.log_probs[row])).abs().mean()
         if not gap <= (1e-3 if is_full_precision(whole.module, mask.device) else 0.05):
             return False
@@ -241,16 +259,3 @@ def _rows_of_equal_length(mask: Tensor) -> list[list[int]]:
     for row, length in enumerate(mask.sum(dim=1).tolist()):
         rows.setdefault(length, []).append(row)
     return list(rows.values())
-
-
-def _without_padding(inputs: Mapping[str, Tensor], rows: list[int]) -> dict[str, Tensor]:
-    used = inputs["attention_mask"][rows].any(dim=0)
-    return {name: values[rows][:, used] for name, values in inputs.items()}
-
-
-def _in_order(rows: list[list[int]], completions: Completions) -> Completions:
-    """Undo the grouping of rows by length."""
-    flat = [row for some in rows for row in some]
-    order = sorted(range(len(flat)), key=flat.__getitem__)
-    log_probs = completions.log_probs
-    return Completions([completions.ids[i] for i in order], log_probs and [log_probs[i] for i in order])

@@ -15,6 +15,7 @@ from ...errors import LossError, ModelError
 from ..deferred.feature_rules import cast, elementwise
 from ..deferred.recipe import Recipe, in_chunks
 from ..deferred.tensor import recipe_of
+from ..devices import on_host, sent
 from ..modes import evaluating
 
 _EXTRAS = {"entropy", "is_top"}
@@ -77,7 +78,7 @@ class TokenOutputs:
         self._recipe = _tempered(forward.recipe, temperature)
         self._own_rows = torch.arange(len(labels))
         self.token_shape = labels.shape
-        self._labels = self._select(labels)
+        self._labels = sent(on_host(labels).flatten()[on_host(scored)], scored.device)
 
     @cached_property
     def log_probs(self) -> Tensor:
@@ -149,11 +150,12 @@ class TokenOutputs:
 
     def part(self, rows: range, width: int, rescore: Callable[[nn.Module], TokenOutputs]) -> TokenOutputs:
         """The outputs of some rows, for labels that are lengthened in front to `width`."""
-        row, column = self._scored // self.token_shape[1], self._scored % self.token_shape[1]
+        scored, device = on_host(self._scored), self._scored.device
+        row, column = scored // self.token_shape[1], scored % self.token_shape[1]
         kept = ((row >= rows.start) & (row < rows.stop)).nonzero()[:, 0]
         part = copy.copy(self)
-        part._scored = ((row - rows.start) * width + column + width - self.token_shape[1])[kept]
-        part._places, part._labels = self._places[kept.cpu()], self._labels[kept]
+        part._scored = sent(((row - rows.start) * width + column + width - self.token_shape[1])[kept], device)
+        part._places, part._labels = self._places[kept], sent(on_host(self._labels)[kept], device)
         part._own_rows, part.token_shape = torch.tensor(rows), torch.Size((len(rows), width))
         part._statistics, part._rescore = {}, rescore
         return part

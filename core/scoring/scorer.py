@@ -1,6 +1,7 @@
 """From a batch of tokens to `TokenOutputs`, through the model's own forward."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 
 from ...errors import ModelError
 from ...losses.term import IGNORE_INDEX
+from ..batches import part_sizes
 from ..checks.vocabulary import check_token_ids
 from ..deferred.recipe import current_modes
 from ..deferred.tensor import recipe_of
+from ..devices import on_host, sent
 from ..forward import forward_arguments, forward_parameters
+from ..prompting.encoders import SharedEncoders
 from ..randomness import RandomState
 from ..shortcuts.parts import find_parts
 from ..shortcuts.paths import FastPaths, is_right_padded
@@ -50,31 +54,31 @@ class Scorer:
         Args:
             model: Any module that returns logits.
             inputs: `input_ids` or `inputs_embeds`, an `attention_mask` padded on any side, and whatever else the
-                model takes. With `decoder_input_ids`, which are aligned with `labels`, it is an encoder-decoder.
+                model takes. With `decoder_input_ids`, whose last columns predict `labels`, it is an encoder-decoder.
             labels: `(B, L)`, for the last `L` columns of the input. -100 isn't scored.
             temperature: What the logits are divided by.
-            groups: A number for each row. Rows with the same one have the same columns before the labels.
+            groups: A number for each row. Rows with the same one have the same prompt, with all that conditions it.
             rescore: Scores the same batch under another model. By default, that model gets the same `inputs`.
         """
         causal = "decoder_input_ids" not in inputs
-        mask = _real_positions(inputs).cpu() if causal else torch.ones(labels.shape, dtype=torch.bool)
+        mask = _real_positions(inputs) if causal else torch.ones(inputs["decoder_input_ids"].shape, dtype=torch.bool)
         prompt_width = mask.shape[1] - labels.shape[1]
         # A label is predicted at the real position before its own, or for a decoder at its own.
         columns = torch.arange(mask.shape[1]).expand(mask.shape)
         if causal:
             columns = F.pad(torch.where(mask, columns, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
-        columns, host_labels = columns[:, prompt_width:], labels.cpu()
+        columns, host_labels = columns[:, prompt_width:], on_host(labels)
         scored = (host_labels != IGNORE_INDEX) & mask[:, prompt_width:] & (columns >= 0)
 
         shared = groups.tolist() if isinstance(groups, Tensor) else groups
-        shared = shared if shared is not None and prompt_width and len(set(shared)) < len(shared) else None
+        shared = shared if shared is not None and len(set(shared)) < len(shared) else None
         forward = self._run(model, inputs, mask, shared, prompt_width, labels.device)
         check_token_ids({"labels": host_labels.masked_fill(~scored, IGNORE_INDEX)}, {"labels": forward.recipe.width})
         places = torch.arange(len(mask))[:, None] * forward.recipe.positions[1] + forward.columns
         return TokenOutputs(
             forward,
             labels,
-            scored.flatten().nonzero()[:, 0].to(forward.recipe.sample.device),
+            sent(scored.flatten().nonzero()[:, 0], forward.recipe.sample.device),
             places.gather(1, columns.clamp(min=0))[scored],
             temperature,
             self._usual_extras[torch.is_grad_enabled()],
@@ -96,8 +100,11 @@ class Scorer:
             inputs, real, columns = _moved_left(inputs, mask)
         arguments = forward_arguments(model, inputs)
 
-        shortcuts = Unpadded(self.paths, model, real if causal else None, inputs.get("attention_mask"), True)
-        shortcuts.groups, shortcuts.prompt_lengths = groups, mask[:, :prompt_width].sum(1)
+        shortcuts = Unpadded(self.paths, model, real if causal else None, reads_tokens_only=True)
+        shortcuts.groups, shortcuts.prompt_lengths = (
+            groups if causal and prompt_width else None,
+            mask[:, :prompt_width].sum(1),
+        )
         shortcuts.embeds = inputs.get("inputs_embeds")
         if shortcuts.is_stock and "use_cache" in forward_parameters(model):
             arguments.setdefault("use_cache", False)
@@ -114,7 +121,10 @@ class Scorer:
             shortcuts.calls.clear()
             # Where no backbone can be asked for its layers, as in an encoder-decoder, the model is.
             asks = {"output_hidden_states": True} if states.every_layer and not find_parts(module)[0] else {}
-            with shortcuts.installed():
+            encoders = SharedEncoders(shortcuts.model)
+            encoders.next_pass(inputs, groups or ())
+            shares = groups and not (self.paths.off or self.paths.sharded)
+            with shortcuts.installed(), encoders.installed() if shares else nullcontext():
                 return shortcuts.model(**arguments | (asks and forward_arguments(model, asks))), states
 
         @cache
@@ -151,7 +161,7 @@ class Scorer:
 def _real_positions(inputs: Mapping[str, Any]) -> Tensor:
     mask: Tensor | None = inputs.get("attention_mask")
     if mask is not None and mask.ndim == 2:
-        return mask.bool()
+        return on_host(mask).bool()
     tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
     return torch.ones(tokens.shape[:2], dtype=torch.bool)
 
@@ -162,8 +172,11 @@ def _moved_left(inputs: Mapping[str, Any], mask: Tensor) -> tuple[dict[str, Any]
     rows, kept = torch.arange(len(mask))[:, None], order[:, : max(1, int(mask.sum(1).max()))]
     moved, real = dict(inputs), mask.gather(1, kept)
     for name, value in inputs.items():
-        if isinstance(value, Tensor) and (value.shape == mask.shape or name == "inputs_embeds"):
-            moved[name] = value[rows.to(value.device), kept.to(value.device)]
+        is_per_token = isinstance(value, Tensor) and value.shape == mask.shape and not part_sizes(inputs, name)
+        if is_per_token or name == "inputs_embeds":
+            moved[name] = value[sent(rows, value.device), sent(kept, value.device)]
+    if "attention_mask" in moved:
+        moved["attention_mask"] = sent(real.to(moved["attention_mask"].dtype), moved["attention_mask"].device)
     if "labels" in moved:
-        moved["labels"] = moved["labels"].masked_fill(~real.to(moved["labels"].device), IGNORE_INDEX)
+        moved["labels"] = moved["labels"].masked_fill(sent(~real, moved["labels"].device), IGNORE_INDEX)
     return moved, real, order.argsort(1).clamp(max=kept.shape[1] - 1)

@@ -10,6 +10,8 @@ from accelerate import Accelerator
 from torch import nn
 from transformers import GenerationConfig
 
+from ...collators.columns import SIZES
+from ...collators.media import tokenizer_of
 from ...collators.pairs import REJECTED
 from ...errors import DataError, SettingError
 from ...losses.base import Batch
@@ -18,9 +20,10 @@ from ...losses.term import IGNORE_INDEX, Term
 from ..batches import count_rows
 from ..checks.causality import check_causal
 from ..checks.vocabulary import check_token_ids, vocabulary_sizes
-from ..forward import own_module
+from ..forward import forward_arguments, own_module
 from ..loading.columns import TOKEN_COLUMNS, with_token_tensors
 from ..modes import evaluating
+from ..prompting.media import NO_CONDITIONS, require_media_is_read
 from ..sampling.generation import generate_within_context, generation_config
 from ..scoring.outputs import TokenOutputs
 from ..scoring.pairs import PairOutputs, score_pairs
@@ -78,9 +81,15 @@ class TokenFormat(ABC):
                 raise DataError(
                     f"The column {name!r} must hold numbers in every row, but the batch has {values!r:.80}."
                 )
+        require_media_is_read(completed, self.model, self.processing_class)
         if self.settings.run_checks:
             check_token_ids(completed, self.vocabulary_sizes())
         return completed
+
+    def conditions(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
+        """The columns that the forward gets in training, less those about the answer."""
+        accepted = {*forward_arguments(model, batch), SIZES, "input_ids", "attention_mask"} - NO_CONDITIONS
+        return {name: value for name, value in batch.items() if name in accepted}
 
     def references(self, batch: Batch) -> list[list[int]]:
         """The tokens that each row's generation is compared with."""
@@ -91,12 +100,21 @@ class TokenFormat(ABC):
         prompts = batch.get("prompt")
         return prompts if isinstance(prompts, list) else [None] * count_rows(batch)
 
+    def prompt_texts(self, batch: Batch) -> list[str]:
+        """Each row's prompt as it was written, or else decoded. It is empty where the prompt holds no text."""
+        decoded = self._decoded_prompts(batch)
+        given = batch.get("prompt", decoded)
+        return [own if isinstance(own, str) else text or "" for own, text in zip(given, decoded, strict=True)]
+
+    def _decoded_prompts(self, batch: Batch) -> list[Any]:
+        return self.describe_prompts(batch)
+
     def vocabulary_sizes(self) -> dict[str, int]:
         return vocabulary_sizes(unwrap(self.model))
 
     @property
     def tokenizer(self) -> Any:
-        tokenizer = self.processing_class or getattr(self.collator, "tokenizer", None)
+        tokenizer = tokenizer_of(self.processing_class or getattr(self.collator, "tokenizer", None))
         return getattr(tokenizer, "tokenizer", tokenizer)
 
     @property

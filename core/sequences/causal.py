@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from ...collators.causal_lm import CausalLMCollator
-from ...collators.columns import pad
 from ...collators.pairs import REJECTED
+from ...collators.text import with_standard_chats
 from ...errors import DataError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
 from ..forward import forward_parameters
 from ..positions import context_length
+from ..prompting.media import for_model, require_media_is_read, with_sizes
+from ..prompting.prompt import Prompt
 from ..shortcuts.stock import why_not_stock
 from ..upstream.engine import unwrap
 from .base import Collator, ModelInputs, TokenFormat
@@ -32,9 +34,7 @@ class CausalFormat(TokenFormat):
 
     def default_collator(self) -> Collator:
         max_length = self.settings.max_length or context_length(unwrap(self.model))
-        return CausalLMCollator(
-            getattr(self.processing_class, "tokenizer", self.processing_class), max_length=max_length
-        )
+        return for_model(CausalLMCollator(self.processing_class, max_length=max_length), self.model)
 
     def complete(self, batch: Batch) -> Batch:
         """Another collator's labels may be missing, or stand where nothing predicts them."""
@@ -57,13 +57,19 @@ class CausalFormat(TokenFormat):
         return model, {name: value for name, value in batch.items() if name != "labels" or wants_labels}
 
     def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
-        prompts = [torch.tensor(prompt) for prompt, _ in self.split_rows(batch)]
-        inputs = {"input_ids": prompts, "attention_mask": [torch.ones_like(prompt) for prompt in prompts]}
-        return model, {name: pad(rows, 0, "left").to(self.accelerator.device) for name, rows in inputs.items()}
+        real = _real_positions(batch, batch["input_ids"]).cpu()
+        lengths = torch.tensor([len(prompt) for prompt, _ in self.split_rows(batch)])
+        inputs = self.conditions(model, with_sizes(batch, model))
+        inputs["attention_mask"] = real & (real.cumsum(1) <= lengths[:, None])
+        return model, Prompt.of(inputs).padded("left").inputs()
 
     def collate_prompts(self, prompts: list[Any]) -> Batch:
-        batch = CausalLMCollator(self.tokenizer)([_without_answer(prompt_row(prompt)) for prompt in prompts])
-        return {name: batch[name] for name in ("input_ids", "attention_mask")}
+        reader = self.processing_class or getattr(self.collator, "tokenizer", None)
+        batch = for_model(CausalLMCollator(reader), self.model)(
+            [_without_answer(prompt_row(prompt)) for prompt in prompts]
+        )
+        require_media_is_read(batch, self.model, reader)
+        return {name: value for name, value in batch.items() if name != "labels"}
 
     def vocabulary_sizes(self) -> dict[str, int]:
         sizes = super().vocabulary_sizes()
@@ -75,6 +81,9 @@ class CausalFormat(TokenFormat):
     def describe_prompts(self, batch: Batch) -> list[Any]:
         tokenizer = self.tokenizer
         return [prompt if tokenizer is None else tokenizer.decode(prompt) for prompt, _ in self.split_rows(batch)]
+
+    def _decoded_prompts(self, batch: Batch) -> list[Any]:
+        return self.decode([prompt for prompt, _ in self.split_rows(batch)])
 
     def split_rows(self, batch: Batch) -> list[tuple[list[int], list[int]]]:
         """Each row's prompt, and the last stretch of supervised tokens, which answers it."""
@@ -100,10 +109,12 @@ def _real_positions(batch: Batch, like: Tensor) -> Tensor:
 
 
 def _without_answer(row: Mapping[str, Any]) -> dict[str, Any]:
-    if row.get("input_ids") is not None:
-        return {name: row.get(name) for name in ("input_ids", "attention_mask")}
-    if messages := row.get("messages"):
-        prompt = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        return {"prompt": prompt, "tools": row.get("tools")}
-    prompt = row["prompt"] if row.get("prompt") is not None else row.get("text")
-    return dict(row) if prompt is None else {"prompt": prompt, "tools": row.get("tools")}
+    answers = ("completion", "labels", "token_weights", "chosen", "rejected")
+    row = {name: value for name, value in with_standard_chats(row).items() if value is not None and name not in answers}
+    if "input_ids" in row:
+        return row
+    if messages := row.pop("messages", None):
+        row["prompt"] = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    if (text := row.pop("text", None)) is not None:
+        row.setdefault("prompt", text)
+    return row

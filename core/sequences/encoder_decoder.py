@@ -10,14 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...collators.encoder_decoder import SOURCE_COLUMNS, EncoderDecoderCollator
+from ...collators.encoder_decoder import TARGET_COLUMNS, EncoderDecoderCollator
 from ...errors import DataError, SettingError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
 from ..forward import call_forward
 from ..modes import evaluating
 from ..positions import context_length
-from ..sampling.forward import padded_right
+from ..prompting.media import for_model, require_media_is_read, with_sizes
+from ..prompting.prompt import Prompt, with_source_padded_right
 from ..scoring.outputs import read_logits
 from ..upstream.engine import shards_parameters, unwrap
 from .base import Collator, ModelInputs, TokenFormat
@@ -41,24 +42,30 @@ class EncoderDecoderFormat(TokenFormat):
         encoder = model.get_encoder() if hasattr(model, "get_encoder") else model
         encoder = next((module for module in encoder.modules() if isinstance(module, PreTrainedModel)), encoder)
         decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
-        return EncoderDecoderCollator(
-            self.tokenizer,
+        collator = EncoderDecoderCollator(
+            self.processing_class or self.tokenizer,
             target_tokenizer=self.given_target_tokenizer,
             max_length=self.settings.max_length or context_length(encoder),
             max_target_length=self.settings.max_target_length or context_length(decoder),
             eos_token_id=self.settings.decoder_eos_token_id,
+            decoder_start_token_id=self._start_token_id(),
         )
+        return for_model(collator, self.model)
 
     def collate_prompts(self, prompts: list[Any]) -> Batch:
         collator = self.collator if isinstance(self.collator, EncoderDecoderCollator) else self.default_collator()
-        sources = (*SOURCE_COLUMNS, "input_ids", "attention_mask")
+        answers = (*TARGET_COLUMNS, "labels", "token_weights")
         batch: Batch = collator(
-            [{name: row[name] for name in sources if name in row} for row in map(prompt_row, prompts)]
+            [{name: row[name] for name in row if name not in answers} for row in map(prompt_row, prompts)]
         )
+        require_media_is_read(batch, self.model, collator.tokenizer)
         return batch
 
     def describe_prompts(self, batch: Batch) -> list[Any]:
-        ids = [row[real.bool()].tolist() for row, real in zip(*_source(batch).values(), strict=True)]
+        if "input_ids" not in batch:
+            return super().describe_prompts(batch)
+        source = Prompt.of({name: batch.get(name) for name in ("input_ids", "attention_mask")})
+        ids = [row[real].tolist() for row, real in zip(source.values.cpu(), source.real, strict=True)]
         return ids if self.tokenizer is None else [self.tokenizer.decode(row, skip_special_tokens=True) for row in ids]
 
     # ---- The model's inputs ----
@@ -70,7 +77,7 @@ class EncoderDecoderFormat(TokenFormat):
         if "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = self._shifted(unwrap(model), batch["labels"])
         if "input_ids" in batch:
-            inputs |= _source(batch)
+            inputs = with_source_padded_right(inputs)
             module: Any = unwrap(model)
             # A teacher has an encoder of its own.
             if self.encoder_cache and unwrap(model) is unwrap(self.model):
@@ -83,9 +90,10 @@ class EncoderDecoderFormat(TokenFormat):
         return model, inputs
 
     def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
-        if "input_ids" not in batch:
-            raise DataError(f"Generation starts from input_ids, but the batch has {', '.join(map(repr, batch))}.")
-        return model, _source(batch)
+        inputs = self.conditions(model, with_sizes(batch, model))
+        if not any(isinstance(value, Tensor) for value in inputs.values()):
+            raise DataError(f"The batch has {', '.join(map(repr, batch))}, but no source that the model takes.")
+        return model, inputs
 
     def why_not_cached(self) -> str | None:
         if shards_parameters(self.accelerator, self.model):
@@ -149,14 +157,6 @@ class EncoderDecoderFormat(TokenFormat):
         ids = [getattr(owner, "decoder_start_token_id", None) for owner in owners]
         ids.append(getattr(self.target_tokenizer, "bos_token_id", None))
         return next((token for token in ids if token is not None), None)
-
-
-def _source(batch: Batch) -> dict[str, Tensor]:
-    """The source, right-padded, because an encoder with absolute positions counts them from the first column."""
-    ids, mask = batch["input_ids"], batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
-    if mask.ndim == 2:
-        ids, mask = padded_right(ids, mask)
-    return {"input_ids": ids, "attention_mask": mask}
 
 
 def _logit_width(model: nn.Module) -> int | None:

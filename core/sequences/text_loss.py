@@ -1,7 +1,7 @@
 """The score-function estimator of a loss on generated text, with a leave-one-out baseline (Kool et al., 2019)."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,25 +12,27 @@ from ...errors import LossError
 from ...losses.base import Batch
 from ...losses.language import row_weights
 from ...losses.term import IGNORE_INDEX, Term
-from ..modes import without_dropout
+from ..batches import count_rows
+from ..devices import on_host, sent
+from ..modes import probing, without_dropout
+from ..prompting.openings import prompt_for
+from ..prompting.prompt import Prompt
 from ..sampling.generation import generate_within_context
 from ..upstream.engine import shards_parameters, unwrap
-from .causal import CausalFormat
+from .base import TokenFormat
 
 TextLoss = Callable[[list[str], list[str]], Sequence[float]]
 
 
-def text_term(text_loss: TextLoss, tokens: CausalFormat, model: nn.Module, batch: Batch) -> Term:
+def text_term(text_loss: TextLoss, tokens: TokenFormat, model: nn.Module, batch: Batch) -> Term:
     """A term whose value is each row's mean loss over its samples, and whose gradient is the estimator."""
-    count = tokens.settings.num_samples
-    _, inputs = tokens.generation_inputs(model, batch)
-    prompts = {name: values.repeat_interleave(count, dim=0) for name, values in inputs.items()}
-    groups = [row for row in range(len(inputs["input_ids"])) for _ in range(count)]
-    samples = _sample(tokens, model, prompts, groups)
+    count, config = tokens.settings.num_samples, _sampling_config(tokens)
+    groups = [row for row in range(count_rows(batch)) for _ in range(count)]
+    with tokens.accelerator.autocast(), probing(model, tokens.accelerator.device):
+        prompts = prompt_for(unwrap(model), tokens.generation_inputs(model, batch)[1], config).take(groups)
+    samples = _sample(tokens, model, prompts, config, groups)
 
-    decoded = tokens.decode([prompt for prompt, _ in tokens.split_rows(batch)])
-    given = batch.get("prompt", decoded)
-    texts = [own if isinstance(own, str) else text for own, text in zip(given, decoded, strict=True)]
+    texts = tokens.prompt_texts(batch)
     losses = _checked(text_loss, [texts[row] for row in groups], tokens.decode(samples)).view(-1, count)
     values = losses.mean(dim=1).to(tokens.accelerator.device, torch.float32)
     if torch.is_grad_enabled():
@@ -45,10 +47,8 @@ def leave_one_out(losses: Tensor) -> Tensor:
     return (losses - losses.mean(dim=1, keepdim=True)) * count / (count - 1)
 
 
-def _sample(
-    tokens: CausalFormat, model: nn.Module, prompts: Mapping[str, Tensor], groups: list[int]
-) -> list[list[int]]:
-    config = GenerationConfig(
+def _sampling_config(tokens: TokenFormat) -> GenerationConfig:
+    return GenerationConfig(
         do_sample=True,
         top_k=0,
         temperature=tokens.settings.temperature,
@@ -56,23 +56,25 @@ def _sample(
         use_cache=True,
         **tokens.generation_defaults(),
     )
-    synced = shards_parameters(tokens.accelerator, tokens.model)
+
+
+def _sample(
+    tokens: TokenFormat, model: nn.Module, prompts: Prompt, config: GenerationConfig, groups: list[int]
+) -> list[list[int]]:
+    options = {"synced": shards_parameters(tokens.accelerator, tokens.model), "paths": tokens.scorer.paths}
     with tokens.accelerator.autocast():
         # The estimator needs draws from the model's own distribution: no top-p or penalty from its config.
         return generate_within_context(
-            unwrap(model), prompts, config, True, groups, model_defaults=False, synced=synced, paths=tokens.scorer.paths
+            unwrap(model), prompts.inputs(), config, tokens.continues_prompt, groups, model_defaults=False, **options
         )
 
 
 def _log_probs(
-    tokens: CausalFormat, model: nn.Module, prompts: Mapping[str, Tensor], samples: list[list[int]], groups: list[int]
+    tokens: TokenFormat, model: nn.Module, prompts: Prompt, samples: list[list[int]], groups: list[int]
 ) -> Tensor:
     """The log-probability of each whole sample, under the function that drew it."""
-    labels = pad([torch.tensor(sample) for sample in samples], IGNORE_INDEX).to(tokens.accelerator.device)
-    inputs = {
-        "input_ids": torch.cat([prompts["input_ids"], labels.clamp(min=0)], dim=1),
-        "attention_mask": torch.cat([prompts["attention_mask"], (labels != IGNORE_INDEX).long()], dim=1),
-    }
+    labels = sent(pad([torch.tensor(sample) for sample in samples], IGNORE_INDEX), tokens.accelerator.device)
+    inputs = prompts.scoring_inputs(unwrap(model), labels.clamp(min=0), on_host(labels) != IGNORE_INDEX)
     with without_dropout(model), tokens.accelerator.autocast():
         return tokens.scorer(model, inputs, labels, tokens.settings.temperature, groups).log_probs.sum(dim=1)
 

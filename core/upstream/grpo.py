@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -21,11 +22,13 @@ from trl.models.utils import unwrap_model_for_generation
 from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
+from ...collators.media import as_parts, with_media
 from ...losses.term import Term
 from ..checks.launch import refuse_fsdp1
 from ..forward import transformers_models
 from ..loading.frames import as_rows
 from ..modes import evaluating, without_dropout
+from ..rollouts.conditions import Conditions
 from ..rollouts.cycle import MicroBatch, Round, load_cycle, optimizer_steps, save_cycle, with_groups_together
 from ..rollouts.evaluation import RolloutEvaluation
 from ..rollouts.gap import GapMonitor
@@ -33,10 +36,18 @@ from ..rollouts.outputs import PolicyOutputs
 from ..rollouts.reference import FrozenPolicy
 from ..rollouts.rows import ROW_NUMBER, NumberedRows, PromptOrder, Prompts, check_rewards, check_sizes, dataset_for_trl
 from ..rollouts.scores import Scores, Sequences
+from ..rollouts.stops import STOPPED, with_stops_marked
 from ..sampling.tokens import Completions
 from ..signatures import by_name
 from .engine import unwrap
-from .stand_ins import as_transformers_model, checkpointing_where_supported, temporarily, without_checkpointing_switches
+from .stand_ins import (
+    NO_IMAGE_TOKEN,
+    as_transformers_model,
+    checkpointing_where_supported,
+    temporarily,
+    with_image_token,
+    without_checkpointing_switches,
+)
 from .trainer import HookedTrainer
 
 
@@ -88,8 +99,11 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
                 # For the same reason it refuses an adapter on the head, which the model's own forward does run.
                 if isinstance(base, PreTrainedModel):
                     stack.enter_context(temporarily(base, get_output_embeddings=partial(_head_without_adapter, base)))
+                stack.enter_context(with_image_token(model))
             super().__init__(**given | {"train_dataset": dataset_for_trl(dataset)})
         refuse_fsdp1(self.accelerator)
+        if getattr(getattr(self, "generation_config", None), "suppress_tokens", None) == [NO_IMAGE_TOKEN]:
+            self.generation_config.suppress_tokens = None
         if isinstance(model, str):
             del next(transformers_models(self.model)).forward
         self.beta, self.train_dataset = config.beta, self.train_dataset if dataset is None else dataset
@@ -114,6 +128,10 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
 
     def _check_prompts(self, prompts: Prompts) -> None:
         """Check or complete the rows of a round of generation before TRL reads them."""
+
+    def _read_conditions(self, prompts: Prompts) -> Conditions | None:
+        """What the policy reads besides the prompts' text."""
+        return None
 
     def _own_advantages(self, scored: MicroBatch, rewards: Tensor, prompts: Prompts) -> tuple[Tensor, Tensor] | None:
         """This process's advantages and those to log for all processes, or None to keep TRL's."""
@@ -148,6 +166,18 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     def _text_tokenizer(self) -> Any:
         return self._tokenizer
 
+    @property
+    def _feature_for_token_ids(self) -> str | None:
+        """A feature in use with which TRL generates by itself. It then reads the images too, and nothing else."""
+        features = (
+            "tools",
+            "environment_factories",
+            "rollout_func",
+            "use_vllm",
+            "use_transformers_continuous_batching",
+        )
+        return next((name for name in features if getattr(self, name)), None)
+
     @contextmanager
     def _gathered_for_generation(self) -> Iterator[bool]:
         """Gather ZeRO-3's parameters if the settings ask for it. Yields whether the model is sharded still."""
@@ -181,8 +211,9 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         if not self.model.training:
             size, name = self.num_generations_eval, "the evaluation data"
         prompts = Prompts(rows, size, self.accelerator.process_index, name)
+        conditions = self._read_conditions(prompts)
         self._check_prompts(prompts)
-        return Round(prompts, self._step - self._step % self._cycle_length)
+        return Round(prompts, self._step - self._step % self._cycle_length, conditions)
 
     @property
     def _cycle_length(self) -> int:
@@ -220,13 +251,17 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
             self._evaluation.begin_batch(len(inputs))
         calculate = self._calculate_rewards
 
-        def noting_rewards(*args: Any, **kwargs: Any) -> Tensor:
+        def noting_rewards(_: Any, *args: Any, **kwargs: Any) -> Tensor:
             # This goes around any override of the method, so the rewards are those that TRL goes on with.
-            current.rewards = calculate(*args, **kwargs)
+            current.rewards = calculate(current.prompts.rows, *args, **kwargs)
             return current.rewards
 
-        with without_checkpointing_switches(self.model), temporarily(self, _calculate_rewards=noting_rewards):
-            output = current.marked(super()._generate_and_score_completions(current.prompts.rows))
+        rows = current.prompts.rows if self._feature_for_token_ids else self._without_images(current)
+        stand_ins = {"_calculate_rewards": noting_rewards} | (
+            {"eos_token_ids": [*self.eos_token_ids, STOPPED]} if self._stop_strings else {}
+        )
+        with without_checkpointing_switches(self.model), temporarily(self, **stand_ins):
+            output = current.marked(super()._generate_and_score_completions(rows))
         if self._evaluation is not None:
             self._evaluation.mask_repeats(output, self.accelerator.gather)
         if current.rewards is not None and (own := self._own_advantages(output, current.rewards, current.prompts)):
@@ -235,6 +270,23 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
             logged.clear()
             logged.extend([*kept, *own[1].tolist()])
         return output
+
+    @property
+    def _stop_strings(self) -> Any:
+        return getattr(getattr(self, "generation_config", None), "stop_strings", None)
+
+    def _without_images(self, current: Round) -> list[dict[str, Any]]:
+        """The rows as TRL is to see them. It would process each image again for every completion, and twice."""
+        rows = [dict(row) for row in current.prompts.rows]
+        images = [row.pop("images", None) or ([] if row.get("image") is None else [row["image"]]) for row in rows]
+        for row, own in zip(rows, images, strict=True):
+            row.pop("image", None)
+            if own and current.conditions and isinstance(row["prompt"], list):
+                # TRL gives the rewards each chat with its images in it.
+                row["prompt"] = list(map(as_parts, with_media(self.processing_class, row["prompt"], {"images": own})))
+        if self._is_vlm and self.log_completions and self.log_multimodal and any(images := gather_object(images)):
+            self._logs["images"].extend(images)
+        return rows
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         ids = self._round and self._prompt_ids(self._round.prompts)
@@ -252,6 +304,8 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         completions = self._sample(prompt_ids, current.prompts if current else None)
         if current:
             current.first_turn = completions
+        if self._stop_strings:
+            return with_stops_marked(prompt_ids, completions.ids, self._tokenizer, self._stop_strings), None, None
         return completions.ids, None, None
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:

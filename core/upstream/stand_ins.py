@@ -16,6 +16,7 @@ from ..forward import model_name, transformers_models
 logger = logging.getLogger(__name__)
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+NO_IMAGE_TOKEN = -1
 
 
 @contextmanager
@@ -52,12 +53,21 @@ def as_transformers_model(model: nn.Module) -> AbstractContextManager[None]:
     methods = ("add_model_tags", "get_output_embeddings", "enable_input_require_grads")
     attributes: dict[str, Any] = {name: _do_nothing for name in methods if not hasattr(model, name)}
     if not isinstance(getattr(model, "config", None), PreTrainedConfig):
-        attributes["config"] = PreTrainedConfig()
+        attributes["config"] = PreTrainedConfig(attn_implementation="eager")
         attributes["config"].name_or_path = model_name(model)
     if not isinstance(getattr(model, "generation_config", None), GenerationConfig):
         inner = (each.generation_config.eos_token_id for each in transformers_models(model) if each.can_generate())
         attributes["generation_config"] = GenerationConfig(eos_token_id=next(inner, None))
     return temporarily(model, **attributes)
+
+
+def with_image_token(model: Any) -> AbstractContextManager[None]:
+    """TRL takes any processor for one of images, and reads the image token from the policy's own config."""
+    return (
+        nullcontext()
+        if hasattr(model.config, "image_token_id")
+        else temporarily(model.config, image_token_id=NO_IMAGE_TOKEN)
+    )
 
 
 def without_checkpointing_switches(model: nn.Module) -> AbstractContextManager[None]:

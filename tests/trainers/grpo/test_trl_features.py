@@ -148,3 +148,24 @@ def test_each_epoch_takes_the_prompts_in_trls_order():
         return [row["prompt"] for row in grpo.reward_funcs[0].rows[::4]]
 
     assert order(CustomGRPOTrainer) == (expected := order(GRPOTrainer)) and expected[:4] != expected[4:8]
+
+
+@pytest.mark.parametrize("build", [tiny.lm, policies.Wrapper])
+def test_a_completion_that_a_stop_string_ends_is_not_truncated(build):
+    stops, model = list("abcdefg"), build()
+    start = copy.deepcopy(model)
+    settings = {"generation_kwargs": {"stop_strings": stops}, "mask_truncated_completions": True}
+    trainer = policies.trainer(model, **settings)
+    actual = tiny.trained_gradient(trainer)
+    rows, ends = trainer.reward_funcs[0].rows, [tiny.EOS, tiny.PAD, *tiny.tokenizer().convert_tokens_to_ids(stops)]
+    ended = [row["ids"][-1] in ends for row in rows]
+    assert 0 < sum(ended) < len(rows)
+    assert policies.logged(trainer, "completions/clipped_ratio") == [1 - sum(ended) / len(rows)]
+
+    def objective(copy):
+        kept = [(a, row) for a, row, end in zip(policies.advantages(rows), rows, ended, strict=True) if end]
+        return -sum(a * policies.log_probs_alone(copy, row).sum() for a, row in kept) / sum(
+            len(r["ids"]) for _, r in kept
+        )
+
+    tiny.assert_same_gradient(actual, tiny.gradient_of(objective, start))

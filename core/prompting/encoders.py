@@ -1,0 +1,168 @@
+"""Run a model's image, audio or source encoder once for each prompt, however many rows and passes have that prompt."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ...losses.base import Batch
+from ..batches import is_same, part_sizes
+from ..deferred.recipe import Weights
+from ..deferred.tensor import can_defer
+from ..forward import is_encoder_decoder
+from ..upstream.models import intercepted, is_compiled
+from ..upstream.stand_ins import temporarily
+from ..upstream.tensors import tree_flatten, tree_unflatten
+
+_FEATURE_METHODS = ("get_image_features", "get_video_features", "get_audio_features")
+
+
+@dataclass
+class _Result:
+    """What an encoder gave for some arguments. It is void once either has been changed in place."""
+
+    arguments: list[Any]
+    output: Any
+
+    def __post_init__(self) -> None:
+        leaves = tree_flatten([self.arguments, self.output])[0]
+        self._versions = Weights([each for each in leaves if isinstance(each, Tensor)])
+
+    def answers(self, arguments: list[Any]) -> bool:
+        return self._versions.are_unchanged() and is_same(self.arguments, arguments)
+
+
+@dataclass
+class SharedEncoders:
+    """Stands in for the encoders while the weights stay the same.
+
+    An encoder's output is reused only for the arguments that gave it, so a forward that treats rows differently gets
+    what it would get without this.
+    """
+
+    model: nn.Module
+    _batch: Batch = field(default_factory=dict)
+    _groups: Sequence[Hashable] = ()
+    _known: dict[Any, _Result] = field(default_factory=dict)
+
+    def next_pass(self, batch: Batch, groups: Sequence[Hashable]) -> None:
+        """Say what the model is about to be given, and which prompt each row has."""
+        self._batch, self._groups = batch, groups
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for encoder, is_batched in _encoders(self.model).items():
+                run = functools.partial(self._run, encoder, is_batched)
+                if isinstance(encoder, nn.Module):
+                    stack.enter_context(intercepted(encoder, lambda _, *call, run=run: run(*call)))
+                else:
+                    stack.enter_context(temporarily(encoder.__self__, **{encoder.__name__: _stand_in(encoder, run)}))
+            yield
+
+    def _run(self, encoder: Any, is_batched: bool, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        leaves, layout = tree_flatten((args, kwargs))
+        key = encoder, str(layout), torch.is_grad_enabled()
+        if key in self._known and self._known[key].answers(leaves):
+            return copy.copy(output) if isinstance(output := self._known[key].output, Mapping) else output
+        # Equal values that carry a gradient may be different functions of the weights.
+        is_learned = torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in leaves)
+        rows = None if is_learned or not can_defer() else self._by_row(leaves)
+        if not rows:
+            return function(*args, **kwargs)
+
+        def call(arguments: list[Any]) -> Any:
+            positional, keywords = tree_unflatten(arguments, layout)
+            # An encoder may call another one on these rows, which are no longer the model's.
+            with temporarily(self, _groups=()):
+                return function(*positional, **keywords)
+
+        missing = {group: own for group, own in reversed(rows) if (key, group) not in self._known}
+        if is_batched and missing:
+            together = call([_joined(parts) for parts in zip(*missing.values(), strict=True)])
+            outputs = _split(together, len(missing))
+        else:
+            outputs = [call(own) for own in missing.values()]
+        for (group, own), output in zip(missing.items(), outputs, strict=False):
+            self._known[key, group] = _Result(own, output)
+        results = [self._known.get((key, group)) for group, _ in rows]
+        outputs = [each.output for each, (_, own) in zip(results, rows, strict=True) if each and each.answers(own)]
+        joined = _joined(outputs) if len(outputs) == len(rows) else None
+        if not (
+            isinstance(joined, Tensor) or (joined and is_batched) or getattr(joined, "pooler_output", None) is not None
+        ):
+            return function(*args, **kwargs)
+        self._known[key] = _Result(leaves, joined)
+        return self._run(encoder, is_batched, function, args, kwargs)
+
+    def _by_row(self, leaves: list[Any]) -> list[tuple[Hashable, list[Any]]] | None:
+        """The group and the arguments of each row that has any, or None if they can't be told apart."""
+        layouts = {name: sizes for name in self._batch if (sizes := part_sizes(self._batch, name))}
+        columns: list[Sequence[Any]] = []
+        for leaf in leaves:
+            if not (isinstance(leaf, Tensor) and leaf.ndim):
+                columns.append([leaf] * len(self._groups))
+                continue
+            own = [sizes for name, sizes in layouts.items() if self._batch[name] is leaf]
+            fitting = (each for each in (*own, *layouts.values(), [1] * len(self._groups)) if sum(each) == len(leaf))
+            if len(sizes := next(fitting, ())) != len(self._groups):
+                return None
+            columns.append(leaf.split(list(sizes)))
+        rows = zip(self._groups, map(list, zip(*columns, strict=True)), strict=True)
+        return [(group, own) for group, own in rows if any(isinstance(each, Tensor) and each.numel() for each in own)]
+
+
+def _encoders(model: nn.Module) -> dict[Any, bool]:
+    """Each encoder, as a module or a method, and whether its output has one entry a row."""
+    found: dict[Any, bool] = {}
+    if any(map(is_compiled, model.modules())):
+        return found
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            found |= {getattr(module, name): False for name in _FEATURE_METHODS if hasattr(module, name)}
+        if hasattr(type(module), "get_encoder") and is_encoder_decoder(module):
+            encoder = module.get_encoder()  # type: ignore[operator]
+            found |= {encoder: True} if encoder is not module else {}
+    return {each: flag for each, flag in found.items() if isinstance(each, nn.Module) or inspect.ismethod(each)}
+
+
+def _stand_in(method: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def shared(*args: Any, **kwargs: Any) -> Any:
+        return run(method, args, kwargs)
+
+    return shared
+
+
+def _split(output: Any, rows: int) -> list[Any]:
+    """An output for each row, or none if some part of it isn't by row."""
+    leaves, layout = tree_flatten(output)
+    if any(isinstance(each, Tensor) and (not each.ndim or len(each) != rows) for each in leaves):
+        return []
+    parts = [each.split(1) if isinstance(each, Tensor) else [each] * rows for each in leaves]
+    return [tree_unflatten(list(own), layout) for own in zip(*parts, strict=True)]
+
+
+def _joined(outputs: Sequence[Any], by_item: bool = False) -> Any:
+    """Several outputs as one. With `by_item`, a list has an entry for each image, and otherwise for each layer."""
+    first = outputs[0]
+    if isinstance(first, Tensor) and first.ndim:
+        # Images of different sizes leave only their features in a form that can be joined, and only those are read.
+        return torch.cat(list(outputs)) if len({each.shape[1:] for each in outputs}) == 1 else None
+    if isinstance(first, Mapping):
+        return type(first)(
+            **{name: _joined([each[name] for each in outputs], name == "pooler_output") for name in first}
+        )
+    if isinstance(first, list | tuple):
+        if by_item:
+            return type(first)(item for each in outputs for item in each)
+        parts = [_joined(each, by_item=True) for each in zip(*outputs, strict=True)]
+        return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
+    return first

@@ -1,0 +1,137 @@
+"""A batch of prompts: the tokens that generation continues, and whatever else the model reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...collators.columns import SIZES, Side
+from ...errors import ModelError
+from ..batches import count_rows, part_sizes, take_rows
+from ..devices import on_host, sent
+from ..forward import transformers_models
+from ..shortcuts.paths import is_right_padded
+
+DECODER_IDS = "decoder_input_ids"
+# These read their prompt in both directions, and tell the answer from it by a token type of 1.
+_PREFIX_MODELS = ("paligemma",)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """
+    Attributes:
+        key: The argument that new tokens extend: `input_ids`, `inputs_embeds` or `decoder_input_ids`.
+        tokens: That argument, and any other with an entry for each of its tokens.
+        real: Which of those are no padding, on the host.
+        conditions: The other arguments, such as images or an encoder's input, as a batch whose `SIZES` names them all.
+    """
+
+    key: str
+    tokens: dict[str, Tensor]
+    real: Tensor
+    conditions: dict[str, Any]
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any]) -> Prompt:
+        """From a model's arguments. With `decoder_input_ids`, all the others are conditions."""
+        given = {name: value for name, value in inputs.items() if value is not None and name != SIZES}
+        key = next(name for name in (DECODER_IDS, "inputs_embeds", "input_ids") if name in given)
+        shape, tokens = given[key].shape[:2], {key: given.pop(key)}
+        real = torch.ones(shape, dtype=torch.bool)
+        if key != DECODER_IDS:
+            real = on_host(given.pop("attention_mask", real)).bool()
+            for name, value in list(given.items()):
+                # A vector of features may be as long as the prompt by chance.
+                is_ids = isinstance(value, Tensor) and not value.is_floating_point() and value.shape[:2] == shape
+                if is_ids and part_sizes(inputs, name) is None:
+                    tokens[name] = given.pop(name)
+        sizes = {name: part_sizes(inputs, name) or [1] * shape[0] for name in given}
+        rows = [{name: each[row] for name, each in sizes.items()} for row in range(shape[0])]
+        return cls(key, tokens, real, given | {SIZES: rows})
+
+    def __len__(self) -> int:
+        return count_rows(self.conditions)
+
+    @property
+    def values(self) -> Tensor:
+        return self.tokens[self.key]
+
+    @property
+    def mask(self) -> Tensor:
+        return sent(self.real.long(), self.values.device)
+
+    def inputs(self) -> dict[str, Any]:
+        """The model's arguments, and `SIZES`."""
+        return self.conditions | self.tokens | ({} if self.key == DECODER_IDS else {"attention_mask": self.mask})
+
+    def take(self, rows: Sequence[int]) -> Prompt:
+        tokens = take_rows(self.tokens, rows)
+        return Prompt(self.key, tokens, self.real[list(rows)], take_rows(self.conditions, rows))
+
+    def padded(self, side: Side) -> Prompt:
+        """With the least padding, all of it on one side."""
+        order = (self.real if side == "left" else ~self.real).byte().argsort(dim=1, stable=True)
+        width = int(self.real.sum(1).max())
+        order = order[:, order.shape[1] - width :] if side == "left" else order[:, :width]
+        if torch.equal(order, torch.arange(self.real.shape[1]).expand_as(self.real)):
+            return self
+        places = sent((torch.arange(len(order))[:, None] * self.real.shape[1] + order).flatten(), self.values.device)
+        tokens = {
+            name: each.flatten(0, 1).index_select(0, places).unflatten(0, order.shape)
+            for name, each in self.tokens.items()
+        }
+        return replace(self, tokens=tokens, real=self.real.gather(1, order))
+
+    def followed_by(self, model: nn.Module, ids: Tensor, real: Tensor | None = None) -> Prompt:
+        """These left-padded prompts and `ids`, of which those in `real` are no padding."""
+        real = torch.ones(ids.shape, dtype=torch.bool) if real is None else on_host(real).bool()
+        tokens = {
+            name: torch.cat([each, _continuation(model, name, each, ids)], dim=1) for name, each in self.tokens.items()
+        }
+        return replace(self, tokens=tokens, real=torch.cat([self.real, real], dim=1))
+
+    def scoring_inputs(self, model: nn.Module, ids: Tensor, real: Tensor) -> dict[str, Any]:
+        """The arguments with which a `Scorer` scores `ids` as the completions. A decoder isn't shown the last."""
+        return self.followed_by(model, *((ids[:, :-1],) if self.key == DECODER_IDS else (ids, real))).inputs()
+
+
+def _continuation(model: Any, name: str, earlier: Tensor, ids: Tensor) -> Tensor:
+    """What an argument holds for new tokens, as in upstream's `generate`."""
+    if name == "inputs_embeds":
+        return embed_tokens(model, ids).to(earlier.dtype)
+    if name in ("input_ids", DECODER_IDS):
+        return ids
+    last = earlier[:, -1:].expand(*ids.shape, *earlier.shape[2:])
+    if name == "position_ids":
+        return last + torch.arange(1, ids.shape[1] + 1, device=ids.device)
+    if name == "token_type_ids" and any(
+        each.config.model_type in _PREFIX_MODELS for each in transformers_models(model)
+    ):
+        return torch.ones_like(last)
+    return torch.zeros_like(last) if name == "mm_token_type_ids" else last
+
+
+def embed_tokens(module: Any, ids: Tensor) -> Tensor:
+    """The vectors that follow an embedding prompt."""
+    if not hasattr(module, "get_input_embeddings"):
+        raise ModelError(
+            f"{type(module).__name__} is given its prompt as inputs_embeds, so the tokens that follow must be embedded "
+            "too. Give it a get_input_embeddings() method that returns its token embedding."
+        )
+    vectors: Tensor = module.get_input_embeddings()(ids)
+    return vectors
+
+
+def with_source_padded_right(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """An encoder with absolute positions counts them from the first column."""
+    mask = inputs.get("attention_mask")
+    if not {"input_ids", "inputs_embeds"} & inputs.keys() or (mask is not None and mask.ndim != 2):
+        return dict(inputs)
+    source = Prompt.of({name: value for name, value in inputs.items() if not name.startswith("decoder_")})
+    source = source if is_right_padded(source.real) else source.padded("right")
+    return {**inputs, **source.tokens, "attention_mask": source.mask}

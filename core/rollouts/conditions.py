@@ -1,0 +1,101 @@
+"""What conditions a round's prompts besides their text: images, audio, and any column that the forward names."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...collators.causal_lm import CausalLMCollator
+from ...collators.columns import SIZES, RowError
+from ...collators.encoder_decoder import EncoderDecoderCollator
+from ...collators.media import MEDIA_COLUMNS, columns_read
+from ...errors import DataError
+from ..batches import take_rows
+from ..forward import is_encoder_decoder
+from ..prompting.media import for_model, named_conditions, require_media_is_read, with_sizes
+from ..prompting.prompt import DECODER_IDS, Prompt
+from ..sampling.loop import first_of_each
+from .rows import Prompts
+
+_TOKENS = {"input_ids", "attention_mask"}
+
+
+@dataclass
+class Conditions:
+    """A round's distinct prompts, read once for sampling and for every scoring pass.
+
+    Attributes:
+        inputs: The arguments of the forward, with a row for each group.
+        places: Each group's row in it.
+        has_own_tokens: Whether the tokens depend on the conditions, as an image's placeholders do. If not, TRL's stand.
+    """
+
+    inputs: dict[str, Any]
+    places: dict[int, int]
+    has_own_tokens: bool
+
+    @property
+    def has_text(self) -> bool:
+        return "input_ids" in self.inputs
+
+    def token_ids(self, groups: Sequence[int]) -> list[list[int]]:
+        ids = [
+            row[real.bool()].tolist()
+            for row, real in zip(self.inputs["input_ids"], self.inputs["attention_mask"], strict=True)
+        ]
+        return [ids[self.places[group]] for group in groups]
+
+    def beside(self, tokens: Mapping[str, Tensor], groups: Sequence[int]) -> dict[str, Any]:
+        """The model's inputs for left-padded `tokens`, which belong to `groups`.
+
+        Where the source is no text, as for Whisper, the tokens that TRL knows as the prompt are the decoder's opening.
+        """
+        inputs = take_rows(self.inputs, [self.places[group] for group in groups])
+        if not self.has_text:
+            return inputs | {DECODER_IDS: Prompt.of(tokens).padded("left").values}
+        own, given = Prompt.of(inputs).padded("left"), Prompt.of(tokens).padded("left")
+        if len(own.tokens) > 1 and not torch.equal(own.real, given.real):
+            raise DataError(
+                f"An override has changed the prompts' tokens, so {list(own.tokens)[1]!r} no longer fits them. Change "
+                "the data set's rows instead."
+            )
+        return Prompt(own.key, own.tokens | given.tokens, given.real, own.conditions).inputs()
+
+
+def condition_columns(row: Mapping[str, Any], model: nn.Module, processing_class: Any) -> set[str]:
+    """The row's columns that the policy reads besides its prompt."""
+    require_media_is_read(row, model, processing_class)
+    names = (named_conditions(model) - _TOKENS) | set(columns_read(processing_class))
+    found = {name for name in names if row.get(name) is not None}
+    turns = row["prompt"] if isinstance(row.get("prompt"), list) else ()
+    parts = [part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"]]
+    found |= names & {part.get("type") for part in parts}  # A chat may hold its images itself.
+    # Token ids stand in for a prompt that is missing, or whose placeholders a processor has filled in already.
+    return found | (_TOKENS & row.keys() if found or row.get("prompt") is None else set())
+
+
+def read_conditions(
+    prompts: Prompts,
+    model: nn.Module,
+    processing_class: Any,
+    options: Mapping[str, Any],
+    to_device: Callable[[Any], Any],
+) -> Conditions | None:
+    """None if the prompts are text alone. `options` are those of the chat template."""
+    firsts, _ = first_of_each(prompts.groups)
+    rows = [prompts.rows[first] for first in firsts]
+    if not (names := {name for row in rows for name in condition_columns(row, model, processing_class)}):
+        return None
+    collator = for_model(
+        (EncoderDecoderCollator if is_encoder_decoder(model) else CausalLMCollator)(processing_class), model
+    )
+    try:
+        batch = collator([{name: row.get(name) for name in ("prompt", *names)} | dict(options) for row in rows])
+    except RowError as error:
+        raise DataError(f"The prompt in {prompts.describe(firsts[error.row or 0])} {error.problem}") from None
+    kept = {SIZES, *_TOKENS, *named_conditions(model)}
+    inputs = to_device({name: value for name, value in with_sizes(batch, model).items() if name in kept})
+    places = {prompts.groups[first]: place for place, first in enumerate(firsts)}
+    return Conditions(inputs, places, bool(names & {*MEDIA_COLUMNS, "input_ids"}))
