@@ -83,6 +83,8 @@ class PackedMask(Tensor):
 
     @cached_property
     def dense(self) -> Tensor:
+        if self.on_varlen is not None:
+            self.on_varlen("the model reads the mask's values itself")
         sizes = torch.tensor(self.pack.sizes)
         parents = torch.tensor([-1 if segment.parent is None else segment.parent for segment in self.pack.segments])
         own, parent = (sent(each.repeat_interleave(sizes), self.device) for each in (torch.arange(len(sizes)), parents))

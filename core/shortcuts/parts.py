@@ -30,7 +30,10 @@ def find_parts(model: nn.Module, within_compiled: bool = False) -> tuple[list[Pr
     modules = list(dict.fromkeys(_reachable(model, within_compiled)))
     models = [each for each in modules if isinstance(each, PreTrainedModel)]
     heads = {each: each.get_output_embeddings() for each in models}
-    encoders = [each.get_encoder() for each in models if each.config.is_encoder_decoder]
+    # A decoder has no encoder, and so names itself.
+    encoders = [
+        each.get_encoder() for each in models if each.config.is_encoder_decoder and each.get_encoder() is not each
+    ]
     backbones = [
         each
         for each in models

@@ -5,6 +5,7 @@ an addition that starts at zero would pass.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,13 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from ..modes import evaluating
+from ..randomness import seeded
 from ..upstream.models import attention_implementation, replaced_forward
+from ..upstream.stand_ins import temporarily
 from .call import Call
 from .decoding import Cohort, decode
 from .layouts import run_as_given, run_packed, run_trimmed
 from .packing import pack_rows
+from .parts import uses_flash_attention
 from .states import Piece, with_zero_padding
-from .varlen import attention_dtype
+from .varlen import attention_dtype, passes_cache
 
 # The last two rows share a prompt of two tokens.
 _IDS = torch.tensor([[3, 4, 5, 6, 7, 4], [7, 5, 3, 4, 6, 3], [7, 5, 6, 3, 5, 7]])
@@ -67,11 +71,31 @@ class Probes:
 
     def packs(self, varlen: bool = False) -> bool:
         """Whether packed rows and a shared prompt give the same, if `varlen` through a variable-length kernel."""
+        if uses_flash_attention(self._given.backbone) and not self._passes_cache([]):
+            return False
         # Which kernel runs depends on the device and the precision.
         weight = next(self._given.backbone.parameters())
         name = "packs", varlen and (self._given.prompt.device, weight.dtype, attention_dtype(weight))
         on_varlen = (lambda _: None) if varlen else None
         return self._agrees(name, lambda: [run_packed(self._call, pack_rows(_REAL, [([1, 2], 2)]), on_varlen)])
+
+    def shares(self) -> bool:
+        """Whether a backbone that `packs` can share a prompt now. Checkpointed, GPT-2 withholds the cache for that."""
+        backbone = self._given.backbone
+        if not uses_flash_attention(backbone):
+            return True
+        return self._passes_cache(
+            [m for m in backbone.modules() if m.training and vars(m).get("gradient_checkpointing")]
+        )
+
+    def _passes_cache(self, training: list[nn.Module]) -> bool:
+        def probe() -> bool:
+            with ExitStack() as modes, seeded(0, self._given.prompt.device):
+                for module in training:
+                    modes.enter_context(temporarily(module, training=True))
+                return passes_cache(self._call)
+
+        return self._remembered(("passes its cache", len(training)), probe)
 
     def caches(self, left_padding: bool) -> bool:
         """Whether two cached steps, before which the rows change places, give what the whole rows give."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,19 @@ from .probes import Probes
 from .report import PACKING, SHARED_PROMPT, VARLEN
 from .states import Snapshot, with_zero_padding
 from .stock import foreign_code
+
+
+class _Packing(NamedTuple):
+    """
+    Attributes:
+        why_not: Why rows must be grouped by length instead.
+        on_varlen: Where to report, if a variable-length kernel is to be tried.
+        shares: Whether the attention can take a shared prompt.
+    """
+
+    why_not: str | None = None
+    on_varlen: OnVarlen | None = None
+    shares: bool = True
 
 
 @dataclass
@@ -57,7 +70,7 @@ class Unpadded(Shortcuts):
             raise Unsupported("it is an encoder-decoder" if call.rows else "the backbone is asked for its cache")
         if self.short_and_long_rows(call):
             raise Unsupported("LongRoPE needs short and long rows in separate calls")
-        reason, on_varlen = self._packing(call)
+        reason, on_varlen, shares = self._packing(call)
         # The rest of the model reads the routers' logits whole for its load-balancing loss, and masks them itself.
         balances = call.flags.get("output_router_logits", getattr(call.backbone.config, "output_router_logits", False))
         uses_zeros = self.paths.sharded or (bool(balances) and self.padding_is_unread)
@@ -78,7 +91,7 @@ class Unpadded(Shortcuts):
         if reason is not None and self.paths.sharded:
             raise Unsupported(reason)
 
-        shared = [] if reason else self._shared_prompts(call, real)
+        shared = [] if reason else self._shared_prompts(call, real, shares)
         if reason is None:
             self.paths.report.note(PACKING)
         else:
@@ -103,11 +116,10 @@ class Unpadded(Shortcuts):
     def _zeros_key(self) -> Any:
         return id(self.model), torch.is_grad_enabled()
 
-    def _packing(self, call: Call) -> tuple[str | None, OnVarlen | None]:
-        """Why rows must be grouped by length instead, and where to report if a variable-length kernel is to be tried.
+    def _packing(self, call: Call) -> _Packing:
+        """How the rows can be packed. Raises `Unsupported` if they can't even be grouped by length.
 
-        Raises `Unsupported` if they can't be grouped, either. Under sharding a probe is a collective, so nothing here
-        depends on this process's rows.
+        Under sharding a probe is a collective, so nothing here depends on this process's rows.
         """
         backbone, name = call.backbone, type(call.backbone).__name__
         self.require_allowed()
@@ -115,11 +127,11 @@ class Unpadded(Shortcuts):
             raise Unsupported(f"{reason}, and that code may need the padded batch")
         probes, reason = Probes(call), why_not_packed(backbone, self.paths.fused)
         if reason is None and self.paths.fused and probes.packs(varlen=True):
-            return None, partial(self.paths.report.note, VARLEN)
+            return _Packing(None, partial(self.paths.report.note, VARLEN), probes.shares())
         if reason is None and probes.packs():
             if self.paths.fused:
                 self.paths.report.note(VARLEN, f"the kernel fails on {name}, or gives other outputs")
-            return None, None
+            return _Packing()
         if not probes.ignores_padding() and probes.depends_on_batch():
             self.paths.report.say(
                 logging.WARNING,
@@ -128,13 +140,15 @@ class Unpadded(Shortcuts):
             )
         if not (probes.ignores_padding() and probes.is_causal()):
             raise Unsupported(f"a token's output in {name} depends on what follows it")
-        return reason or "its rows change when they are packed", None
+        return _Packing(reason or "its rows change when they are packed")
 
-    def _shared_prompts(self, call: Call, real: Tensor) -> list[tuple[list[int], int]]:
+    def _shared_prompts(self, call: Call, real: Tensor, shares: bool) -> list[tuple[list[int], int]]:
         if self.groups is None or self.prompt_lengths is None or self.real is None:
             return []
         shared, reason = [], "the rows of a group reach the backbone with different prompts"
-        if layouts.noisy_embedding(call) is not None:
+        if not shares:
+            reason = f"FlashAttention needs a cache for it, which a checkpointed {type(call.backbone).__name__} drops"
+        elif layouts.noisy_embedding(call) is not None:
             reason = "NEFTune gives each row its own noise"
         elif len(real) == len(self.groups):
             # What the forward has added to the rows, such as a soft prompt, belongs to their prompt.

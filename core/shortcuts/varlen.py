@@ -33,12 +33,13 @@ class Spans:
         sizes = pack.sizes, [len(each) for each in keys]
         self.starts = [sent(torch.tensor([0, *accumulate(each)], dtype=torch.int32), device) for each in sizes]
         self.longest = [max(each) for each in sizes]
-        self._keys = None if sizes[0] == sizes[1] else sent(torch.cat(keys), device)
+        self.keys = None if sizes[0] == sizes[1] else sent(torch.cat(keys), device)
 
-    def with_parents(self, tokens: Tensor) -> Tensor:
-        """The keys or values `(tokens, heads, width)`, with its parent's before those of each segment."""
-        # Unlike `index_select`, this adds up a shared prompt's gradients in a fixed order.
-        return tokens if self._keys is None else tokens[self._keys]
+
+def _with_parents(tokens: Tensor, keys: Tensor | None) -> Tensor:
+    """The keys or values `(tokens, heads, width)`, with its parent's before those of each segment."""
+    # Unlike `index_select`, this adds up a shared prompt's gradients in a fixed order.
+    return tokens if keys is None else tokens[keys]
 
 
 def why_not_varlen(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> str | None:
@@ -71,7 +72,7 @@ def attend(spans: Spans, repeats: int, query: Tensor, key: Tensor, value: Tensor
         key, value = key[:, ::repeats], value[:, ::repeats]
     dtype = attention_dtype(query)
     q, k, v = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
-    q, k, v = q.contiguous(), spans.with_parents(k).contiguous(), spans.with_parents(v).contiguous()
+    q, k, v = q.contiguous(), _with_parents(k, spans.keys).contiguous(), _with_parents(v, spans.keys).contiguous()
     grouped = {"enable_gqa": True} if k.shape[1] != q.shape[1] else {}
     output: Any = varlen_attn(q, k, v, *spans.starts, *spans.longest, scale=scale, window_size=(-1, 0), **grouped)
     attended: Tensor = output[None].transpose(1, 2)
@@ -87,28 +88,37 @@ def key_repeats(backbone: nn.Module) -> int:
 class _ParentKeys(Cache):
     """Stores nothing. It is the one place where a model hands over its keys and values before it attends to them."""
 
-    def __init__(self, spans: Spans) -> None:
+    def __init__(self, keys: Tensor | None) -> None:
         super().__init__(layers=[])
-        self._spans, self.was_used = spans, False
+        self._keys, self.was_used = keys, False
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.was_used = True
-        keys, values = (
-            self._spans.with_parents(each.squeeze(0).transpose(0, 1)).transpose(0, 1)[None]
-            for each in (key_states, value_states)
-        )
+        if self._keys is None:
+            return key_states, value_states
+        keys, values = (each.squeeze(0).transpose(0, 1) for each in (key_states, value_states))
+        keys, values = (_with_parents(each, self._keys).transpose(0, 1)[None] for each in (keys, values))
         return keys, values
+
+    def run(self, call: Call, **arguments: Any) -> Any:
+        with checkpointing_with_cache(call.backbone):
+            output = call.run(**arguments, **{str(call.cache_name): self}, use_cache=False)
+        return type(output)(**{name: value for name, value in output.items() if value is not self})
+
+
+def passes_cache(call: Call) -> bool:
+    """Whether the layers are given the cache. If not, FlashAttention would read past the keys for a shared prompt."""
+    (cache := _ParentKeys(None)).run(call)
+    return cache.was_used
 
 
 def run_with_flash_attention(packed: Call, pack: Pack) -> Any:
     """The output of a call on the tokens of `pack`, for a backbone that uses FlashAttention."""
     spans = Spans(pack, packed.prompt.device)
-    # Without a cache, transformers would also wait for the device to search the position ids for rows.
-    cache = _ParentKeys(spans)
     names = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
-    arguments = dict(zip(names, [*spans.starts, *spans.longest], strict=True))
-    with checkpointing_with_cache(packed.backbone):
-        output = packed.run(**arguments, **{str(packed.cache_name): cache}, use_cache=False)
-    if not cache.was_used:
-        raise Unsupported(f"{type(packed.backbone).__name__} doesn't pass its keys through the cache")
-    return type(output)(**{name: value for name, value in output.items() if value is not cache})
+    # Even with no shared prompt there is a cache, or transformers would wait for the device to search the positions.
+    cache = _ParentKeys(spans.keys)
+    output = cache.run(packed, **dict(zip(names, [*spans.starts, *spans.longest], strict=True)))
+    if spans.keys is not None and not cache.was_used:
+        raise Unsupported(f"{type(packed.backbone).__name__} doesn't give its layers the cache")
+    return output
