@@ -20,12 +20,20 @@ from .media import (
     is_processor,
     placeholders,
     reader_of,
+    require_filled,
     require_whole_media,
     tokenizer_of,
-    with_media,
 )
 from .media_tensors import Parts, fill_per_token, join_parts, take_parts
-from .text import assistant_spans, encode_prompt, expand_chat, is_chat, template_options, with_standard_chats
+from .text import (
+    ASSISTANT_ROLES,
+    assistant_spans,
+    encode_prompt,
+    expand_chat,
+    is_chat,
+    template_options,
+    with_standard_chats,
+)
 
 SOURCE_COLUMNS = ("prompt", "source", "text")
 TARGET_COLUMNS = ("completion", "target")
@@ -46,7 +54,7 @@ class EncoderDecoderCollator:
 
     A processor also reads `audio`, `image` or `images`, as the source or beside it, and a row may hold its output, such
     as `input_features`. Where those are the whole source, the batch has no `input_ids`, an `attention_mask` is the
-    features' own, and `text` is the target.
+    features' own, and `text` may be the target.
 
     Args:
         tokenizer: A tokenizer or a processor. Needed unless the rows are token ids or features.
@@ -100,25 +108,28 @@ class EncoderDecoderCollator:
         if row.keys() & {*FEATURE_COLUMNS, *columns_read(self.tokenizer)}:
             # Data sets of speech or pictures keep the transcript in `text`, and often their origin in `source`.
             takes_text = placeholders(self.tokenizer) or not columns_read(self.tokenizer)
-            has_target = row.keys() & set(TARGET_COLUMNS) or row.keys() >= {"labels", "pixel_values"}
-            unread = {"source": not takes_text, "text": not (takes_text and has_target)}
+            is_transcript = row.keys() & {"audio", "input_features", "input_values"} and not row.keys() & set(
+                TARGET_COLUMNS
+            )
+            unread = {"source": not takes_text, "text": not takes_text or is_transcript}
             names = [name for name in names if not unread.get(name) and not _is_blank(row[name])]
         return next(iter(names), None)
 
     def _with_source(self, row: dict[str, Any], parts: Parts) -> tuple[dict[str, Any], bool]:
         """The row with token ids or features, and whether a sound lost its end. Tensors beside text join `parts`."""
         if "input_ids" in row:
+            if not parts:
+                require_filled(self.tokenizer, row, ())
             return _unpadded(row), False
         column, chats = self._source_column(row), with_standard_chats(row)
         source = chats[column] if column else None
-        if column == "messages" and is_chat(source) and source[-1]["role"] == "assistant":
+        if column == "messages" and is_chat(source) and source[-1]["role"] in ASSISTANT_ROLES:
             source, row = source[:-1], {"completion": source[-1:], **row}
         if not (source is None or isinstance(source, str) or is_chat(source)):
             raise DataError(f"The column {column!r} must hold text, but a row has {source!r:.80}.")
-        reads_media = bool(columns_read(self.tokenizer)) and not (parts or row.keys() & FEATURE_COLUMNS.keys())
-        chat = with_media(self.tokenizer, source, row) if reads_media and is_chat(source) else ()
-        if reads_media and (media := Media(self.tokenizer, row, chat)):
-            return row | self._processed(media, chat or source, row, parts), media.is_cut
+        is_processed = bool(parts or row.keys() & FEATURE_COLUMNS.keys())
+        if media := Media(self.tokenizer, row, source if is_chat(source) else (), is_processed):
+            return row | self._processed(media, source, row, parts), media.is_cut
         if source is None:
             return _with_features(row), False
         if (tokenizer := tokenizer_of(self.tokenizer)) is None:
@@ -143,7 +154,7 @@ class EncoderDecoderCollator:
         if not is_processor(self.tokenizer):
             raise RowError("has text beside an image or a sound, so pass the model's processor as processing_class.")
         if is_chat(source):
-            processed = expand_chat(media, source, add_generation_prompt=True, **template_options(row))
+            processed = expand_chat(media, add_generation_prompt=True, **template_options(row))
         else:
             processed = media.expand(media.placed_in(source or ""), add_special_tokens=True)
         parts |= processed.parts

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ def with_media(processor: Any, messages: Chat, row: Mapping[str, Any]) -> list[d
             remaining = iter(values)
             for turn in (turn for turn in chat if isinstance(turn.get("content"), list)):
                 turn["content"] = [
-                    {**part, kind: next(remaining)} if part.get("type") == kind and _payload(part) is None else part
+                    {**part, kind: next(remaining)} if _is_part(part, kind) and _payload(part) is None else part
                     for part in turn["content"]
                 ]
     return chat
@@ -104,11 +104,13 @@ class Processed:
     Attributes:
         per_token: Those of `PER_TOKEN` that it gave, each `(L, ...)`.
         parts: Its other outputs, in the model's layout for a batch of this row alone.
+        is_cut: Whether a sound lost its end.
     """
 
     ids: list[int]
     per_token: dict[str, Tensor] = field(default_factory=dict)
     parts: dict[str, Tensor] = field(default_factory=dict)
+    is_cut: bool = False
 
     def continued(self, processor: Any, ids: Sequence[int]) -> "Processed":
         """The same, followed by the tokens of an answer."""
@@ -118,21 +120,33 @@ class Processed:
             # Later tokens go on seeing the same images. A suffix is marked, or it would be read in both directions.
             fill = values[-1] if values.ndim > 1 else values.new_tensor(int(_takes_suffix(processor)))
             per_token[name] = torch.cat([values, fill.expand(len(ids), *fill.shape)])
-        return Processed([*self.ids, *ids], per_token, self.parts)
+        return replace(self, ids=[*self.ids, *ids], per_token=per_token)
 
     def first(self, length: int | None) -> "Processed":
-        return Processed(self.ids[:length], {name: each[:length] for name, each in self.per_token.items()}, self.parts)
+        per_token = {name: values[:length] for name, values in self.per_token.items()}
+        return replace(self, ids=self.ids[:length], per_token=per_token)
 
 
 class Media:
-    """A row's images and sounds, decoded, in the order of its chat if it has one."""
+    """A row's images and sounds, decoded, in the order of its chat if it has one.
 
-    def __init__(self, processor: Any, row: Mapping[str, Any], chat: Chat = ()) -> None:
-        self.processor = processor
-        values = {
-            kind: [_payload(part) for part in _parts(chat, kind)] or given
-            for kind, given in _values(processor, row).items()
-        }
+    Args:
+        is_processed: The row came with a processor's tensors, so there is nothing to read.
+
+    Attributes:
+        chat: The chat, with a part for each of them.
+    """
+
+    def __init__(self, processor: Any, row: Mapping[str, Any], chat: Chat = (), is_processed: bool = False) -> None:
+        self.processor, self.chat = processor, chat if is_processed else with_media(processor, chat, row)
+        values = {} if is_processed else _values(processor, row)
+        for kind in () if is_processed else _COLUMNS:
+            if inline := [each for part in _parts(self.chat, kind) if (each := _payload(part)) is not None]:
+                if kind not in values:
+                    raise RowError(
+                        f"has an {kind} part in its chat. Pass a processor that reads it as processing_class."
+                    )
+                values[kind] = inline
         self.images = [_read("an image", _image, value) for value in values.get("image", ())]
         extractor, rate = reader_of(processor, "audio"), row.get("sampling_rate")
         self.sounds = [_read("audio", read_waveform, value, extractor, rate) for value in values.get("audio", ())]
@@ -177,12 +191,23 @@ class Media:
             raise RowError(f"has an image or a sound, but no place for it. Write {names} in its text.")
         per_token = {name: outputs.pop(name)[0] for name in PER_TOKEN if name in outputs}
         parts = {name: each for name, each in outputs.items() if name not in ("input_ids", "attention_mask", "labels")}
-        return Processed(ids, per_token, parts)
+        return Processed(ids, per_token, parts, self.is_cut)
 
 
 def require_plain_answer(processing_class: Any, ids: Sequence[int]) -> None:
     if not placeholder_ids(processing_class).isdisjoint(ids):
         raise RowError("has a placeholder in its answer. Images and sounds belong in the prompt.")
+
+
+def require_filled(processor: Any, row: Mapping[str, Any], ids: Sequence[int]) -> None:
+    """For a row without a processor's tensors, which a model would run on as if it were text."""
+    if any(_values(processor, row).values()):
+        raise RowError(
+            "has an image or a sound beside token ids, so the processor can't read it. Give the row's text instead, "
+            "or all of the processor's outputs."
+        )
+    if row.keys() & set(MEDIA_COLUMNS) and not placeholder_ids(processor).isdisjoint(ids):
+        raise RowError("has a placeholder, but no image or sound to fill it. Give one, or remove the placeholder.")
 
 
 def require_whole_media(processing_class: Any, ids: Sequence[int], max_length: int | None) -> None:
@@ -223,7 +248,11 @@ def _is_text(message: Mapping[str, Any]) -> bool:
 
 def _parts(chat: Chat, kind: str) -> list[Mapping[str, Any]]:
     contents = [message["content"] for message in chat if isinstance(message.get("content"), list)]
-    return [part for content in contents for part in content if part.get("type") in (kind, f"{kind}_url")]
+    return [part for content in contents for part in content if _is_part(part, kind)]
+
+
+def _is_part(part: Any, kind: str) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in (kind, f"{kind}_url")
 
 
 def _payload(part: Mapping[str, Any]) -> Any:

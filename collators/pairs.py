@@ -1,5 +1,6 @@
 """Rows with a prompt and two completions, one of them preferred."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -13,11 +14,10 @@ from .media import (
     Media,
     Processed,
     columns_read,
-    is_processor,
+    require_filled,
     require_plain_answer,
     require_whole_media,
     tokenizer_of,
-    with_media,
 )
 from .media_tensors import Parts, fill_per_token
 from .text import (
@@ -60,11 +60,13 @@ def collate_pairs(
     encoded = []
     for place, (row, part) in enumerate(zip(rows, parts, strict=True)):
         with in_row(place):
-            prompt, sides = _encode(processing_class, with_standard_chats(row), reads_media=not part)
+            prompt, sides = _encode(processing_class, with_standard_chats(row), is_processed=bool(part))
             require_whole_media(processing_class, prompt.ids, max_length)
             for side in sides:
                 require_plain_answer(processing_class, side)
-        part |= prompt.parts
+            part |= prompt.parts
+            if not part:
+                require_filled(processing_class, row, prompt.ids)
         encoded.append((prompt, sides))
     prompts = [torch.tensor(prompt.ids[:max_length], dtype=torch.long) for prompt, _ in encoded]
     answers = [
@@ -84,9 +86,10 @@ def collate_pairs(
     for name, values in both.items():
         batch[name], batch[REJECTED[name]] = values.chunk(2)
     batch |= _per_token(processing_class, [prompt.first(max_length) for prompt, _ in encoded], labels.shape[1])
-    lengths = torch.tensor([len(prompt.ids) + max(map(len, both)) for prompt, both in encoded])
-    if max_length is not None and lengths.max() > max_length:
-        batch["truncated"] = lengths > max_length
+    limit = math.inf if max_length is None else max_length
+    truncated = [prompt.is_cut or len(prompt.ids) + max(map(len, both)) > limit for prompt, both in encoded]
+    if any(truncated):
+        batch["truncated"] = torch.tensor(truncated)
     return batch
 
 
@@ -99,14 +102,14 @@ def _per_token(processor: Any, prompts: Sequence[Processed], answer_width: int) 
     return {name: pad(values, 0, "left") for name, values in columns_of(rows).items() if name != "input_ids"}
 
 
-def _encode(processing_class: Any, row: Mapping[str, Any], reads_media: bool) -> tuple[Processed, list[list[int]]]:
+def _encode(processing_class: Any, row: Mapping[str, Any], is_processed: bool) -> tuple[Processed, list[list[int]]]:
     """The prompt's tokens and each completion's, split where TRL's `DPOTrainer` splits them."""
     if not is_pair(row):
         raise RowError("has no 'chosen' and 'rejected', but other rows do. Train on pairs and single rows apart.")
-    tokenizer, reads_media = tokenizer_of(processing_class), reads_media and is_processor(processing_class)
+    tokenizer = tokenizer_of(processing_class)
     prompt, answers, expanded = row.get("prompt"), [row[name] for name in _ANSWERS], None
     if isinstance(prompt, str | None) and all(isinstance(answer, str) for answer in answers):
-        if reads_media and (media := Media(processing_class, row)):
+        if media := Media(processing_class, row, is_processed=is_processed):
             return expand_prompt(media, prompt or ""), [answer_ids(tokenizer, prompt or "", each) for each in answers]
         end = tokenizer.eos_token or ""
         wholes = [token_ids(tokenizer, (prompt or "") + answer.removesuffix(end) + end) for answer in answers]
@@ -118,17 +121,14 @@ def _encode(processing_class: Any, row: Mapping[str, Any], reads_media: bool) ->
         opening = chats[0][:shared] or _messages(prompt, "user")
         if shared and isinstance(prompt, list) and prompt != opening:
             opening, shared = prompt, 0
-        options = template_options(row)
-        if reads_media:
-            opening = with_media(processing_class, opening, row)
-            if media := Media(processing_class, row, opening):
-                expanded = expand_chat(media, opening, add_generation_prompt=True, **options)
+        options, media = template_options(row), Media(processing_class, row, opening, is_processed)
+        expanded = expand_chat(media, add_generation_prompt=True, **options) if media else None
 
-        def encode(messages: list[Any], **more: Any) -> list[int]:
+        def encode(messages: Sequence[Any], **more: Any) -> list[int]:
             return chat_ids(processing_class, render_chat(processing_class, messages, **options, **more))
 
-        start = encode(opening, add_generation_prompt=True)
-        wholes = [encode(opening + chat[shared:]) for chat in chats]
+        start = encode(media.chat, add_generation_prompt=True)
+        wholes = [encode([*media.chat, *chat[shared:]]) for chat in chats]
     if not (length := _shared_length(start, *wholes)):
         raise RowError("has no prompt token that both completions follow. Give it a 'prompt'.")
     return (expanded or Processed(start)).first(length - len(start) or None), [whole[length:] for whole in wholes]

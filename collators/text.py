@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
 """The columns that change how a chat is written, beside its messages."""
 
+ASSISTANT_ROLES = ("assistant", "gpt")
 CHAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 
 
@@ -36,9 +37,9 @@ def template_options(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_standard_chats(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row with `conversations` as `messages`, and each of its chats as `standard_chat` gives it."""
+    """The row with each chat in its standard form, and with `conversations` as `messages` if it has no other text."""
     row = dict(row)
-    if row.get("messages") is None and is_chat(row.get("conversations")):
+    if is_chat(row.get("conversations")) and all(row.get(name) is None for name in (*CHAT_COLUMNS, "text")):
         row["messages"] = row["conversations"]
     return row | {name: standard_chat(row[name]) for name in CHAT_COLUMNS if is_chat(row.get(name))}
 
@@ -55,7 +56,7 @@ def standard_chat(messages: Chat) -> list[dict[str, Any]]:
     """The chat with `from` and `value` as `role` and `content`, and without the keys that Arrow fills with None."""
     chat = []
     for given in messages:
-        names = {"from": "role", "value": "content"}
+        names = {} if "role" in given else {"from": "role", "value": "content"}
         message = {names.get(key, key): value for key, value in given.items() if value is not None}
         if isinstance(content := message.get("content"), list):
             message["content"] = [_without_none(part) if isinstance(part, Mapping) else part for part in content]
@@ -108,7 +109,7 @@ def assistant_spans(
     text, roles = render(messages), [message["role"] for message in messages]
     if "gpt" in roles:
         _warn_of_roles()
-    turns = [turn for turn in range(first, len(messages)) if roles[turn] in ("assistant", "gpt")]
+    turns = [turn for turn in range(first, len(messages)) if roles[turn] in ASSISTANT_ROLES]
     spans = [span_of_turn(render, messages, turn, text) for turn in turns]
     return text, [(start, end) for start, end in spans if start < end]
 
@@ -138,8 +139,8 @@ def chat_ids(processing_class: Any, text: str) -> list[int]:
     return token_ids(tokenizer_of(processing_class), text, adds_special_tokens(processing_class, text))
 
 
-def expand_chat(media: Media, messages: Chat, **options: Any) -> Processed:
-    text = render_chat(media.processor, messages, **options)
+def expand_chat(media: Media, **options: Any) -> Processed:
+    text = render_chat(media.processor, media.chat, **options)
     return media.expand(text, adds_special_tokens(media.processor, text))
 
 

@@ -36,7 +36,7 @@ def gemma3():
     """Marks image tokens in `token_type_ids`, and reads them in both directions."""
     tokenizer = _tokenizer(image_token="<image>", boi_token="<boi>", eoi_token="<eoi>")
     tokenizer.add_tokens(["\n\n", "\n\n\n"])
-    template = multimodal.chat_template("<boi>").replace(":{%", ":\n\n{%", 1)
+    template = multimodal.chat_template("\n\n<boi>")  # The processor adds line breaks, which merge with these.
     processor = tf.Gemma3Processor(tf.Gemma3ImageProcessorPil(size=SQUARE), tokenizer, template, image_seq_length=4)
     config = tf.Gemma3Config(
         text_config=_text("gemma3_text", processor),

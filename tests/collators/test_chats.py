@@ -212,3 +212,10 @@ def test_a_faulty_chat_is_explained(tokenizer, row, message):
     tokenizer.chat_template = TEMPLATES["gemma3"]
     with pytest.raises(DataError, match=message):
         CausalLMCollator(tokenizer)([row])
+
+
+def test_conversations_give_way_to_any_other_text():
+    rows = [{"text": "ab"}, {"prompt": "a", "chosen": "b", "rejected": "c"}]
+    for row in rows:
+        batch = CausalLMCollator(tiny.tokenizer())([row | {"conversations": from_value(PLAIN)}])
+        assert batch["input_ids"].tolist() == [[3, 4, 1]]
