@@ -2,28 +2,27 @@
 
 It is passed to `generate` as `custom_generate`, so upstream still turns the generation config into logits processors
 and stopping criteria. From the same seed it draws the same tokens as upstream's loop.
+
+With a static cache it runs ahead of the device instead: it keeps every row, and looks at their state only now and then.
 """
 
+import itertools
+from collections import deque
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    EosTokenCriteria,
-    GenerationConfig,
-    LogitsProcessorList,
-    MaxLengthCriteria,
-    MaxTimeCriteria,
-    MinLengthLogitsProcessor,
-    StoppingCriteriaList,
-)
+from transformers import GenerationConfig, LogitsProcessorList, MinLengthLogitsProcessor, StoppingCriteriaList
 
 from ...errors import ModelError
+from ..devices import on_host, sent
+from ..randomness import RandomState
+from ..shortcuts.lookahead import TOKENS_BETWEEN_LOOKS, Lookahead, Misled
 from .forward import ForwardOnly
-
-_LIMITS_AND_EOS = (MaxLengthCriteria, MaxTimeCriteria, EosTokenCriteria)
 
 
 @dataclass
@@ -33,13 +32,10 @@ class Completions:
     Attributes:
         ids: The new tokens, through the first EOS.
         log_probs: Their log-probabilities at the sampling temperature, before top-k and the like, where known.
-        stopped: Whether a stop string or another criterion ended the row, where known. EOS alone doesn't count, and
-            neither does a limit on length or time.
     """
 
     ids: list[list[int]]
     log_probs: list[list[float]] | None = None
-    stopped: list[bool] | None = None
 
 
 def sampling_temperature(config: GenerationConfig) -> float:
@@ -70,51 +66,107 @@ class DecodingLoop:
         generation_config: GenerationConfig,
         **model_kwargs: Any,
     ) -> Completions:
-        batch_size, start = input_ids.shape
-        device, temperature = input_ids.device, sampling_temperature(generation_config)
-        process: Any = _without_repeats(logits_processor, generation_config)
-        ends = StoppingCriteriaList(each for each in stopping_criteria if type(each) in _LIMITS_AND_EOS)
-        stops = StoppingCriteriaList(each for each in stopping_criteria if type(each) not in _LIMITS_AND_EOS)
+        process, cached = _without_repeats(logits_processor, generation_config), model.prompts.cached
+        decode = partial(self._decode, model, input_ids, process, stopping_criteria, generation_config)
+        if cached is not None and cached.lookahead.is_on:
+            self._plan(cached.lookahead, input_ids.shape[1], process, stopping_criteria)
+            if cached.lookahead.is_on:
+                # If a check fails, the tokens are drawn again from the same state, with a look at each one.
+                draws = RandomState(input_ids.device)
+                with suppress(Misled):
+                    return decode(cached.lookahead)
+                draws.restore()
+        return decode(None)
+
+    def _plan(self, ahead: Lookahead, start: int, process: LogitsProcessorList, criteria: StoppingCriteriaList) -> None:
+        """Tell the lookahead how many tokens are to come, or why the loop can't run ahead."""
+        assert criteria.max_length is not None
+        ahead.tokens = max(criteria.max_length - start, 1)
+        if self.synced:
+            ahead.stop("the parameters are sharded")
+        for each in (*process, *criteria):
+            # One that keeps state would be misled by tokens that are thrown away.
+            if not type(each).__module__.startswith(("transformers.", "trainersmith.")):
+                ahead.stop(f"{type(each).__name__} is not one of transformers' logits processors or stopping criteria")
+        if self.room is not None:
+            ahead.tokens = min(ahead.tokens, int(on_host(self.room).max()))
+            if on_host(self.room).min() < ahead.tokens:
+                ahead.stop("a row could outgrow the model's context")
+
+    def _decode(
+        self,
+        model: ForwardOnly,
+        input_ids: Tensor,
+        process: Any,
+        criteria: StoppingCriteriaList,
+        config: GenerationConfig,
+        ahead: Lookahead | None,
+    ) -> Completions:
+        batch_size, device, temperature = len(input_ids), input_ids.device, sampling_temperature(config)
+        progress = _Progress(batch_size, device, criteria, self.room)
         # The rows that are still running, and the row of the last call that each continues. Both are on the host.
         running = torch.arange(batch_size)
         firsts, parents = map(torch.tensor, first_of_each(range(batch_size) if self.groups is None else self.groups))
 
         def next_logits(rows: Tensor, parents: Tensor | None) -> Tensor:
-            new_ids = input_ids[rows.to(device), model.start :]
+            new_ids = input_ids[sent(rows, device), model.start :]
             return model.prompts.logits(rows, new_ids, parents)[:, 0].to(device, torch.float32)
 
-        logits = next_logits(firsts, None)[parents.to(device)]
-        unfinished = torch.ones(batch_size, dtype=torch.bool, device=device)
-        stopped = torch.zeros_like(unfinished)
-        lengths, log_probs = torch.zeros(batch_size, dtype=torch.long, device=device), []
-        while True:
+        logits = next_logits(firsts, None)[sent(parents, device)]
+        draws: deque[RandomState] = deque(maxlen=TOKENS_BETWEEN_LOOKS)
+        for count in itertools.count(1):
             if len(running) < batch_size:
                 # Processors keep state for each row, so they always see the whole batch.
-                logits = logits.new_zeros(batch_size, logits.shape[1]).index_copy_(0, running.to(device), logits)
-            tokens = _choose(process(input_ids, logits.clone()), generation_config.do_sample)
-            scaled = logits / temperature
-            log_probs.append(scaled.gather(1, tokens[:, None])[:, 0] - scaled.logsumexp(1))
-            input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
-            lengths += unfinished
-            if stops:
-                stopped |= unfinished & stops(input_ids, None)
-            unfinished &= ~(stopped | ends(input_ids, None))
-            if self.room is not None:
-                unfinished &= lengths < self.room
+                logits = logits.new_zeros(batch_size, logits.shape[1]).index_copy_(0, sent(running, device), logits)
+            scores = process(input_ids, logits.clone())
+            tokens = _sample(scores, progress.unfinished, ahead) if config.do_sample else scores.argmax(dim=1)
+            input_ids, scaled = torch.cat([input_ids, tokens[:, None]], dim=1), logits / temperature
+            progress.add(input_ids, tokens, scaled.gather(1, tokens[:, None])[:, 0] - scaled.logsumexp(1))
+            if ahead is not None:
+                draws.append(RandomState(device))
+                if count > 1:
+                    # A finished row repeats an earlier token, since the forward might mask an EOS as padding.
+                    input_ids[:, -1] = tokens.where(progress.unfinished, input_ids[:, -2])
 
-            keep = unfinished.cpu()[running].nonzero()[:, 0]
-            if not (_any_process(len(keep), device) if self.synced else len(keep)):
-                break
-            if len(keep):
-                running, parents = running[keep], parents[keep]
+            if ahead is None or ahead.looks_after(count):
+                keep = progress.unfinished.cpu()[running].nonzero()[:, 0]
+                if not (_any_process(len(keep), device) if self.synced else len(keep)):
+                    break
+                if len(keep) and (ahead is None or not ahead.is_on):
+                    running, parents = running[keep], parents[keep]
             logits, parents = next_logits(running, parents), torch.arange(len(running))
 
-        counts = lengths.tolist()
-        return Completions(
-            [row[:end] for row, end in zip(input_ids[:, start:].tolist(), counts, strict=True)],
-            [row[:end] for row, end in zip(torch.stack(log_probs, dim=1).tolist(), counts, strict=True)],
-            stopped.tolist(),
+        completions = progress.completions()
+        if draws:
+            # The draws that followed the end of the last row are taken back.
+            draws[max(map(len, completions.ids)) - count - 1].restore()
+        return completions
+
+
+class _Progress:
+    """What each row has got so far and whether it has finished, on the device."""
+
+    def __init__(self, rows: int, device: torch.device, criteria: StoppingCriteriaList, room: Tensor | None) -> None:
+        self._criteria, self._room = criteria, room
+        self.unfinished = torch.ones(rows, dtype=torch.bool, device=device)
+        self._lengths = torch.zeros(rows, dtype=torch.long, device=device)
+        self._steps: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, input_ids: Tensor, tokens: Tensor, log_probs: Tensor) -> None:
+        """Note one more token for each row. `input_ids` ends with them."""
+        self._steps.append((tokens, log_probs))
+        self._lengths += self.unfinished
+        self.unfinished &= ~self._criteria(input_ids, None)
+        if self._room is not None:
+            self.unfinished &= self._lengths < self._room
+
+    def completions(self) -> Completions:
+        lengths = self._lengths.tolist()
+        ids, log_probs = (
+            [row[:end] for row, end in zip(torch.stack(each, dim=1).tolist(), lengths, strict=True)]
+            for each in zip(*self._steps, strict=True)
         )
+        return Completions(ids, log_probs)
 
 
 def first_of_each(groups: Sequence[Hashable]) -> tuple[list[int], list[int]]:
@@ -134,11 +186,14 @@ def _without_repeats(processors: LogitsProcessorList, config: GenerationConfig) 
     )
 
 
-def _choose(scores: Tensor, do_sample: bool | None) -> Tensor:
-    if not do_sample:
-        return scores.argmax(dim=1)
+def _sample(scores: Tensor, unfinished: Tensor, ahead: Lookahead | None) -> Tensor:
     probabilities = scores.softmax(dim=1)
-    if probabilities[:, 0].isnan().any():
+    is_invalid = probabilities[:, 0].isnan()
+    if ahead is not None:
+        ahead.doubt("the logits are NaN or infinite", is_invalid & unfinished)
+        # This is how `torch.multinomial` draws, less its checks, which on a GPU wait or else end the process.
+        return (probabilities / torch.empty_like(probabilities).exponential_()).argmax(dim=1)
+    if is_invalid.any():
         raise ModelError(
             "The model's logits are NaN or infinite, or the generation config rules out every token, so nothing can "
             "be sampled. Check the weights and the prompt for NaN, and prefer bf16 to fp16."

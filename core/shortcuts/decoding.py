@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..devices import sent
 from .call import Call, argument_names
 from .growing_cache import appended, grow_in_place
 from .states import Key, Piece
+
+INPUTS_CHANGE = "the backbone's earlier inputs, or the backbone itself, change from one token to the next"
 
 
 @dataclass
@@ -46,24 +49,30 @@ class Cohort:
         """The cohort after `call`, whose `rows` continue the last call's `parents`. None if they don't."""
         matches = parents[:, None] == self.rows
         own = matches.int().argmax(1)
-        if not matches.any(1).all() or not torch.equal(lengths, self.lengths[own] + 1):
+        aligned = self.next_call(call, rows, lengths, own) if matches.any(1).all() else None
+        if aligned is None:
             return None
-        aligned = _aligned(call, rows, lengths, self.seen.shape[1] + 1, "position_ids" in self.seen.tokens)
-        if [each.keys() for each in (aligned.tokens, aligned.rows)] != [self.seen.tokens.keys(), self.seen.rows.keys()]:
-            return None
-        moved, on_device = not torch.equal(own, torch.arange(len(self.rows))), own.to(call.prompt.device)
+        moved = None if torch.equal(own, torch.arange(len(self.rows))) else sent(own, call.prompt.device)
         pairs = [(aligned.tokens[name][:, :-1], each) for name, each in self.seen.tokens.items()]
         pairs += [(aligned.rows[name], each) for name, each in self.seen.rows.items()]
-        if aligned.flags != self.seen.flags or not all(torch.equal(a, b[on_device] if moved else b) for a, b in pairs):
+        if not all(torch.equal(now, before if moved is None else before[moved]) for now, before in pairs):
             return None
 
-        cache, states = self.cache, self.states
-        if moved:
-            cache, states = _rows_of(cache, on_device), {key: each[on_device] for key, each in states.items()}
-        last = replace(aligned, tokens={name: each[:, -1:] for name, each in aligned.tokens.items()})
+        cache, states, last = self.cache, self.states, last_token(aligned)
+        if moved is not None:
+            cache, states = _rows_of(cache, moved), {key: each[moved] for key, each in states.items()}
         output = last.run(use_cache=True, **{str(call.cache_name): cache})
         states = {key: appended(states[key], each) for key, each in last.states(output).items()}
         return Cohort(rows, lengths, aligned, output[call.cache_name], output, states)
+
+    def next_call(self, call: Call, rows: Tensor, lengths: Tensor, own: Tensor) -> Call | None:
+        """`call` in the cache's layout, if it has the same arguments and one more token than each of our rows `own`."""
+        if not torch.equal(lengths, self.lengths[own] + 1):
+            return None
+        seen = self.seen
+        aligned = _aligned(call, rows, lengths, seen.shape[1] + 1, "position_ids" in seen.tokens)
+        has_same_arguments = aligned.tokens.keys() == seen.tokens.keys() and aligned.rows.keys() == seen.rows.keys()
+        return aligned if has_same_arguments and aligned.flags == seen.flags else None
 
     def piece(self, call: Call) -> Piece:
         width, columns = self.seen.shape[1], torch.arange(call.shape[1])
@@ -96,6 +105,11 @@ def decode(
         reused = reused and cohort is not None
         cohorts.append(cohort or Cohort.start(call, rows, lengths[rows], explicit_positions))
     return cohorts, reused
+
+
+def last_token(call: Call) -> Call:
+    """The call on its last column. Its mask stays whole, since that covers the cache too."""
+    return replace(call, tokens={name: each[:, -1:] for name, each in call.tokens.items()})
 
 
 def _aligned(call: Call, rows: Tensor, lengths: Tensor, width: int, explicit_positions: bool) -> Call:

@@ -9,7 +9,7 @@ from transformers.cache_utils import DynamicLayer
 _SPARE_POSITIONS = 32
 
 
-class _GrowingLayer(DynamicLayer):
+class GrowingLayer(DynamicLayer):
     """Its keys and values are views of larger buffers. After a long prompt, copying them takes a third of a step."""
 
     def __init__(self, filled: DynamicLayer) -> None:
@@ -40,4 +40,4 @@ def grow_in_place(cache: Any) -> None:
     if type(cache) is DynamicCache:
         for index, layer in enumerate(cache.layers):
             if type(layer) is DynamicLayer and layer.get_seq_length():
-                cache.layers[index] = _GrowingLayer(layer)
+                cache.layers[index] = GrowingLayer(layer)
