@@ -22,12 +22,14 @@ class Case:
     checkpointing: bool = False
     continuous_batching: bool = False
     wrapped: bool = False
+    image: bool = False
     steps: int = 2
 
 
 CASES = {
     "long-prompt": Case("256 + 32 tokens", 256, 32),
     "wrapper": Case("256 + 32 tokens, ours through a wrapper with only forward", 256, 32, wrapped=True),
+    "image": Case("A 256-token image and 32 + 32 tokens", 32, 32, image=True),
     "long-completion": Case("32 + 96 tokens", 32, 96),
     "uneven": Case("32 + up to 96 tokens, of uneven length", 32, 96, uneven=True),
     "checkpointing": Case("256 + 32 tokens, with activation checkpointing", 256, 32, checkpointing=True),
@@ -51,12 +53,31 @@ def prompts(tokenizer, case: Case) -> list[str]:
     return [tokenizer.decode(ids[step * 256 :][: case.prompt_tokens]) for step in range(case.steps)]
 
 
+def with_vision(lm, tokenizer):
+    """A Llava of `lm` and a ViT-B/14 with random weights, all of it trained, and its processor."""
+    import transformers
+
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    lm.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    vision = transformers.CLIPVisionConfig(image_size=224, patch_size=14)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=lm.config, image_token_index=len(tokenizer) - 1)
+    torch.manual_seed(0)
+    model = transformers.LlavaForConditionalGeneration(config)
+    model.model.language_model, model.lm_head = lm.model, lm.lm_head
+    parts = "{% for part in message.content %}{{ part.text or '<image>' }}{% endfor %}"
+    template = f"{{% for message in messages %}}<|im_start|>user\n{parts}<|im_end|>\n{{% endfor %}}"
+    template += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1, "chat_template": template}
+    return model, transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(), tokenizer, 14, **options)
+
+
 def variety(completion_ids, **_):
     return [len(set(ids)) / len(ids) for ids in completion_ids]
 
 
 def train(ours: bool, case: Case, device: str) -> Measurement:
     from datasets import Dataset
+    from PIL import Image
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -84,6 +105,11 @@ def train(ours: bool, case: Case, device: str) -> Measurement:
             disable_tqdm=True,
         )
         dataset = Dataset.from_dict({"prompt": prompts(tokenizer, case)})
+        if case.image:
+            images = [Image.effect_noise((224, 224), 30 + step).convert("RGB") for step in range(case.steps)]
+            chats = [[{"role": "user", "content": text}] for text in dataset["prompt"]]
+            dataset = Dataset.from_dict({"prompt": chats, "image": images})
+            model, tokenizer = with_vision(model, tokenizer)
         model = OnlyForward(model) if ours and case.wrapped else model
         trainer = (CustomGRPOTrainer if ours else GRPOTrainer)(model, variety, config, dataset, None, tokenizer)
         trainer.remove_callback(PrinterCallback)

@@ -20,8 +20,7 @@ from ..forward import is_encoder_decoder
 from ..upstream.models import intercepted, is_compiled
 from ..upstream.stand_ins import temporarily
 from ..upstream.tensors import tree_flatten, tree_unflatten
-
-_FEATURE_METHODS = ("get_image_features", "get_video_features", "get_audio_features")
+from .media import placeholder_ids
 
 
 @dataclass
@@ -95,9 +94,8 @@ class SharedEncoders:
         results = [self._known.get((key, group)) for group, _ in rows]
         outputs = [each.output for each, (_, own) in zip(results, rows, strict=True) if each and each.answers(own)]
         joined = _joined(outputs) if len(outputs) == len(rows) else None
-        if not (
-            isinstance(joined, Tensor) or (joined and is_batched) or getattr(joined, "pooler_output", None) is not None
-        ):
+        read = "last_hidden_state" if isinstance(encoder, nn.Module) else "pooler_output"
+        if joined is None or not (is_batched or isinstance(joined, Tensor) or getattr(joined, read, None) is not None):
             return function(*args, **kwargs)
         self._known[key] = _Result(leaves, joined)
         return self._run(encoder, is_batched, function, args, kwargs)
@@ -121,15 +119,17 @@ class SharedEncoders:
 
 def _encoders(model: nn.Module) -> dict[Any, bool]:
     """Each encoder, as a module or a method, and whether its output has one entry a row."""
-    found: dict[Any, bool] = {}
-    if any(map(is_compiled, model.modules())):
-        return found
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):
-            found |= {getattr(module, name): False for name in _FEATURE_METHODS if hasattr(module, name)}
-        if hasattr(type(module), "get_encoder") and is_encoder_decoder(module):
-            encoder = module.get_encoder()  # type: ignore[operator]
-            found |= {encoder: True} if encoder is not module else {}
+    modules: list[Any] = list(model.modules())
+    if any(map(is_compiled, modules)):
+        return {}
+    sources = [each for each in modules if hasattr(type(each), "get_encoder") and is_encoder_decoder(each)]
+    found = {encoder: True for each in sources if (encoder := each.get_encoder()) is not each}
+    models = [each for each in modules if isinstance(each, PreTrainedModel)]
+    for kind in placeholder_ids(model):
+        # The method has the projector in it too. A model without one calls its tower directly.
+        methods = [getattr(each, name) for each in models if hasattr(each, name := f"get_{kind}_features")]
+        towers = [tower for each in models[:1] if (tower := each.get_encoder(kind)) is not each] if not methods else []
+        found |= dict.fromkeys(methods or towers, False)
     return {each: flag for each, flag in found.items() if isinstance(each, nn.Module) or inspect.ismethod(each)}
 
 
