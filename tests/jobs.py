@@ -17,6 +17,7 @@ from transformers import T5Config, T5ForConditionalGeneration
 import trainersmith as ts
 from trainersmith import StepTerm, Term, losses, models
 
+import multimodal
 import tiny
 import wrappers
 
@@ -353,6 +354,23 @@ def grpo(lm, **settings):
 def embeds_grpo(lm, **settings):
     cls, rows = with_set_completions(ts.EmbedsGRPOTrainer), with_vectors(prompts())
     return grpo_trainer(cls, lm(tied=True), rows, {"top_k": 1, **settings}, prompt_encoder=projector())
+
+
+def picture_rows():
+    """Their patches lie end to end, so a repeated row's have to be found among them."""
+    pictures = [multimodal.picture(seed, (16, 8 + 8 * (seed % 2))) for seed in range(len(WORDS))]
+    return [{"prompt": word, "completion": word[::-1], "image": each} for word, each in zip(WORDS, pictures, strict=True)]
+
+
+def pictures(lm, **settings):
+    args = arguments(ts.CausalLMArguments, **settings)
+    return ts.CausalLMTrainer(multimodal.qwen2_vl(), args, **data(picture_rows()), processing_class=multimodal.qwen2_vl_processor())
+
+
+def grpo_pictures(lm, **settings):
+    rows = [row | {"image": other["image"]} for row, other in zip(prompts(), picture_rows(), strict=False)]
+    trainer_class = with_set_completions(ts.CustomGRPOTrainer)
+    return grpo_trainer(trainer_class, multimodal.llava(), rows, settings, processing_class=multimodal.llava_processor())
 
 
 def grpo_own_loss(lm, **settings):

@@ -125,10 +125,14 @@ def _encoders(model: nn.Module) -> dict[Any, bool]:
     sources = [each for each in modules if hasattr(type(each), "get_encoder") and is_encoder_decoder(each)]
     found = {encoder: True for each in sources if (encoder := each.get_encoder()) is not each}
     models = [each for each in modules if isinstance(each, PreTrainedModel)]
-    for kind in placeholder_ids(model):
+    for kind in ("image", "video", "audio"):
         # The method has the projector in it too. A model without one calls its tower directly.
         methods = [getattr(each, name) for each in models if hasattr(each, name := f"get_{kind}_features")]
-        towers = [tower for each in models[:1] if (tower := each.get_encoder(kind)) is not each] if not methods else []
+        towers = [
+            tower
+            for each in models[:1]
+            if kind in placeholder_ids(each) and (tower := each.get_encoder(kind)) is not each
+        ]
         found |= dict.fromkeys(methods or towers, False)
     return {each: flag for each, flag in found.items() if isinstance(each, nn.Module) or inspect.ismethod(each)}
 

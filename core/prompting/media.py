@@ -56,8 +56,8 @@ def model_inputs(batch: Batch, model: nn.Module) -> dict[str, Any]:
 def placeholder_ids(model: nn.Module) -> dict[str, int]:
     """For each kind of input, the token whose embedding the model replaces with that input's features."""
     configs = [each.config for each in transformers_models(model)]
-    ids = {kind: getattr(config, f"{kind}_token_id", None) for config in configs for kind in _COLUMNS_OF}
-    return {kind: token for kind, token in ids.items() if isinstance(token, int)}
+    ids = [(kind, getattr(config, f"{kind}_token_id", None)) for config in configs for kind in _COLUMNS_OF]
+    return {kind: token for kind, token in ids if isinstance(token, int)}
 
 
 def for_model(collator: Collator, model: nn.Module) -> Collator:

@@ -26,7 +26,7 @@ LANGUAGE = [
     "grpo_own_loss",
     "embeds_grpo",
 ]
-ON_ZERO = ["loss", "nan_on_one_process", "autoencoder", *LANGUAGE]
+ON_ZERO = ["loss", "nan_on_one_process", "autoencoder", "pictures", "grpo_pictures", *LANGUAGE]
 ON_DDP = [
     "stream",
     "compiled",
