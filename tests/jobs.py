@@ -340,7 +340,7 @@ def grpo_trainer(trainer_class, model, rows, settings, **extra):
     own = {"num_generations": 8, "num_generations_eval": 2, "max_completion_length": 5, "beta": 0.1}
     args = arguments(ts.CustomGRPOConfig, **own | {"activation_checkpointing": False} | settings)
     datasets = {name: Dataset.from_list(part) for name, part in data(rows).items()}
-    return trainer_class(model, reward, args, **datasets, processing_class=tiny.tokenizer(), **extra)
+    return trainer_class(model, reward, args, **datasets, **{"processing_class": tiny.tokenizer()} | extra)
 
 
 def prompts():
@@ -359,18 +359,24 @@ def embeds_grpo(lm, **settings):
 def picture_rows():
     """Their patches lie end to end, so a repeated row's have to be found among them."""
     pictures = [multimodal.picture(seed, (16, 8 + 8 * (seed % 2))) for seed in range(len(WORDS))]
-    return [{"prompt": word, "completion": word[::-1], "image": each} for word, each in zip(WORDS, pictures, strict=True)]
+    return [
+        {"prompt": word, "completion": word[::-1], "image": each} for word, each in zip(WORDS, pictures, strict=True)
+    ]
 
 
 def pictures(lm, **settings):
     args = arguments(ts.CausalLMArguments, **settings)
-    return ts.CausalLMTrainer(multimodal.qwen2_vl(), args, **data(picture_rows()), processing_class=multimodal.qwen2_vl_processor())
+    return ts.CausalLMTrainer(
+        multimodal.qwen2_vl(), args, **data(picture_rows()), processing_class=multimodal.qwen2_vl_processor()
+    )
 
 
 def grpo_pictures(lm, **settings):
     rows = [row | {"image": other["image"]} for row, other in zip(prompts(), picture_rows(), strict=False)]
     trainer_class = with_set_completions(ts.CustomGRPOTrainer)
-    return grpo_trainer(trainer_class, multimodal.llava(), rows, settings, processing_class=multimodal.llava_processor())
+    return grpo_trainer(
+        trainer_class, multimodal.llava(), rows, {"top_k": 1, **settings}, processing_class=multimodal.llava_processor()
+    )
 
 
 def grpo_own_loss(lm, **settings):
