@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..errors import ModelError
 from . import prompted_files
 from .embeds_as_ids import generate_from_embeds, keep_token_meaning
+from .prompt_media import media_arguments
 from .prompt_slots import Encoders, as_module, embed_slots
 
 # What `Trainer` and its callbacks look for on a model.
@@ -89,6 +90,9 @@ class PromptedLM(nn.Module):
         """The new tokens for a batch from `EmbedsCollator`. Keywords go to the language model's `generate`."""
         if batch is not None:
             kwargs["inputs_embeds"], kwargs["attention_mask"] = self.embed_prompt(batch)
+            kwargs |= media_arguments(
+                self.lm, batch, kwargs["inputs_embeds"], not prompted_files.overrides_in_class(self)
+            )
         if kwargs.get("inputs_embeds") is None:
             return self.lm.generate(**kwargs)
         return generate_from_embeds(self.lm, **kwargs)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from trl.trainer.grpo_trainer import GRPOTrainer
 
+from ..collators.text import template_options
+from ..core.prompting.prompt import Prompt
 from ..core.rollouts.policy import check_policy, with_adapter, with_model_loaded
 from ..core.rollouts.rows import ROW_NUMBER, Prompts, as_row
 from ..core.rollouts.scores import Sequences
@@ -77,7 +79,10 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
 
     def _collate(self, rows: list[Any]) -> dict[str, Any]:
         rows = [as_row(row, place) for place, row in enumerate(rows)]
-        return self._collator([{k: v for k, v in row.items() if k not in ("completion", ROW_NUMBER)} for row in rows])
+        rows = [{name: value for name, value in row.items() if name not in ("completion", ROW_NUMBER)} for row in rows]
+        if options := self.chat_template_kwargs:
+            rows = [row | {"chat_template_kwargs": options | template_options(row)} for row in rows]
+        return self._collator(rows)
 
     def _check_rows(self, rows: list[Any]) -> None:
         self._embedder.check_batch(self._to_device(self._collate(rows)))
@@ -101,8 +106,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
                 "An override has changed the prompts' tokens, but the prompts are embedded from the data set's rows, "
                 "so that would have no effect. Change the rows, or override embed_prompt."
             )
-        embeds, mask = self._embed_groups(model, prompts.rows, prompts.groups)
-        return {"inputs_embeds": embeds, "attention_mask": mask}
+        return self._embed_groups(model, prompts.rows, prompts.groups).inputs()
 
     def _scoring_inputs(self, model: nn.Module, sequences: Sequences) -> tuple[dict[str, Any], Tensor | None]:
         if not sequences.rows:
@@ -110,21 +114,15 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
                 "These token ids aren't the trainer's current batch, so their prompts' vectors are unknown. In an "
                 "override, keep every column of the batch with its rows, and score the batch whole and in its order."
             )
-        embeds, mask = self._embed_groups(model, sequences.rows, sequences.groups)
-        prompted: Any = unwrap(model)
-        completions = prompted.get_input_embeddings()(sequences.completion_ids)
-        inputs = {
-            "inputs_embeds": torch.cat([embeds, completions.to(embeds.dtype)], dim=1),
-            "attention_mask": torch.cat([mask, sequences.completion_mask], dim=1),
-        }
-        return inputs, mask.new_tensor(sequences.groups)
+        prompt = self._embed_groups(model, sequences.rows, sequences.groups)
+        inputs = prompt.scoring_inputs(unwrap(model), sequences.completion_ids, sequences.completion_mask)
+        return inputs, torch.tensor(sequences.groups)
 
-    def _embed_groups(self, model: nn.Module, rows: list[Any], groups: list[int]) -> tuple[Tensor, Tensor]:
+    def _embed_groups(self, model: nn.Module, rows: list[Any], groups: list[int]) -> Prompt:
         """Each row's prompt, embedded once for its group."""
         firsts, copies = first_of_each(groups if self._settings.fast_path else range(len(rows)))
-        embeds, mask = self._embedder(model, self._to_device(self._collate([rows[first] for first in firsts])))
-        index = torch.tensor(copies, device=embeds.device)
-        return embeds.index_select(0, index), mask[index]
+        batch = self._to_device(self._collate([rows[first] for first in firsts]))
+        return Prompt.of(self._embedder(model, batch)).take(copies)
 
     # ---- Starting and saving ----
 

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
+from ...collators.embeds import WHOLE_COMPLETION
+from ...collators.media import MEDIA_COLUMNS
 from ...errors import DataError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
 from ...models.embeds_as_ids import keep_token_meaning
 from ...models.prompted_lm import PromptedLM
+from ..prompting.prompt import Prompt
 from ..upstream.engine import unwrap
 from .base import Collator, ModelInputs, TokenFormat
 from .prompts import PromptEmbedder, language_model
@@ -27,22 +29,22 @@ class EmbedsFormat(TokenFormat):
         batch: Batch = self.collator(prompts)
         return batch
 
+    def complete(self, batch: Batch) -> Batch:
+        # A slot or an override may read these, so they need no processor.
+        media = {name: batch[name] for name in MEDIA_COLUMNS if name in batch}
+        return {**super().complete({name: value for name, value in batch.items() if name not in media}), **media}
+
     def scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         if "labels" not in batch:
             raise DataError("The rows have no 'completion', so there is nothing to learn. Add or rename that column.")
-        labels, real = batch["labels"], batch["labels"] != IGNORE_INDEX
+        tokens = batch.get(WHOLE_COMPLETION, batch["labels"])
+        real = tokens != IGNORE_INDEX
         # A teacher that is a bare language model reads the student's prompt.
-        prompted = model
-        if not isinstance(unwrap(model), PromptedLM):
-            prompted = self.model
-            keep_token_meaning(unwrap(model))
-        prompt, mask = self.embedder(prompted, batch, room=real.sum(dim=1))
-        completion = unwrap(model).get_input_embeddings()(labels.clamp(min=0))  # type: ignore[operator]
-        return language_model(model), {
-            "inputs_embeds": torch.cat([prompt, completion.to(prompt.dtype)], dim=1),
-            "attention_mask": torch.cat([mask, real.long()], dim=1),
-        }
+        prompted = model if isinstance(unwrap(model), PromptedLM) else self.model
+        prompt = Prompt.of(self.embedder(prompted, batch, room=real.sum(dim=1)))
+        if prompted is not model:
+            keep_token_meaning(unwrap(model), prompt.conditions)
+        return language_model(model), prompt.scoring_inputs(unwrap(model), tokens.clamp(min=0), real)
 
     def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
-        embeds, mask = self.embedder(model, batch)
-        return language_model(model), {"inputs_embeds": embeds, "attention_mask": mask}
+        return language_model(model), self.embedder(model, batch)

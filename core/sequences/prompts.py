@@ -5,19 +5,22 @@ import inspect
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
 from torch import Tensor, nn
 
-from ...collators.columns import RowError
+from ...collators.columns import SIZES, RowError
 from ...collators.embeds import EmbedsCollator
+from ...collators.media import MEDIA_COLUMNS
 from ...collators.slots import BARE, ORDER
 from ...errors import DataError, ModelError, SettingError
 from ...models import prompted_files
-from ...models.embeds_as_ids import keep_token_meaning
+from ...models.embeds_as_ids import MEDIA_INPUTS, keep_token_meaning
 from ...models.prompt_encoding import input_size, needs_vectors, runs_once
+from ...models.prompt_media import media_arguments, media_taken_by
 from ...models.prompt_slots import Encoders, by_slot, slots_to_fill
 from ...models.prompted_lm import PromptedLM, left_padded
 from ..checkpoints.run_folder import final_path
@@ -78,8 +81,8 @@ class PromptEmbedder:
     is_overridden: bool
     accelerator: Accelerator
 
-    def __call__(self, model: Any, batch: Mapping[str, Any], room: Tensor | int = 1) -> tuple[Tensor, Tensor]:
-        """The left-padded prompts and their mask. Each row must leave `room` tokens of the context."""
+    def __call__(self, model: Any, batch: Mapping[str, Any], room: Tensor | int = 1) -> dict[str, Any]:
+        """The left-padded prompts as the language model's inputs. Each row must leave `room` tokens of the context."""
         model, accelerator = unwrap(model), self.accelerator
         is_zero3 = accelerator.distributed_type == DistributedType.DEEPSPEED and shards_parameters(accelerator, model)
         if is_zero3 and self._is_default:
@@ -101,7 +104,12 @@ class PromptEmbedder:
                 f"(batch, tokens, {getattr(table, 'embedding_dim', 'hidden')}). Project them to that width."
             )
         _check_lengths(mask.bool().sum(dim=1), room, context_length(model.lm))
-        return left_padded(embeds.to(next(table.parameters()).dtype), mask.to(embeds.device))
+        embeds, mask = left_padded(embeds.to(next(table.parameters()).dtype), mask.to(embeds.device))
+        media = media_arguments(model.lm, batch, embeds, self._is_default)
+        if self._is_default and not media:
+            _warn_of_unread_media(batch)
+        sizes = {SIZES: batch[SIZES]} if media and SIZES in batch else {}
+        return {"inputs_embeds": embeds, "attention_mask": mask, **media, **sizes}
 
     def collator(self, tokenizer: Any, max_length: int | None = None) -> EmbedsCollator:
         """A collator that knows the width of the vectors that this model takes."""
@@ -112,7 +120,9 @@ class PromptEmbedder:
             width = hidden if model.prompt_encoder is None else input_size(model.prompt_encoder)
             if (slots := by_slot(model.prompt_encoder)) is not None:
                 width = {name: input_size(encoder) for name, encoder in slots.items()}
-        return EmbedsCollator(tokenizer, width, max_length=max_length)
+        collator = EmbedsCollator(tokenizer, width, max_length=max_length)
+        collator._takes_media = bool(media_taken_by(model.lm))
+        return collator
 
     def check_batch(self, batch: Mapping[str, Any], room: Tensor | int = 1) -> None:
         """Raise the `RowError` that embedding `batch` would. One process alone can't run a sharded model."""
@@ -161,6 +171,21 @@ class PromptEmbedder:
 
 def _has_vectors(batch: Mapping[str, Any], name: str) -> bool:
     return f"{name}_position" in batch and bool(batch[name].shape[1])
+
+
+def _warn_of_unread_media(batch: Mapping[str, Any]) -> None:
+    """This is no error, because such a column may be there for the loss or the rewards."""
+    for name in {*MEDIA_COLUMNS, *MEDIA_INPUTS} & batch.keys():
+        if f"{name}_position" not in batch and any(value is not None for value in batch[name]):
+            _warn_once(name)
+
+
+@cache
+def _warn_once(name: str) -> None:
+    logger.warning(
+        f"The rows have {name!r}, which the model never gets. Write <embeds:{name}> in the prompt to send it through "
+        "the prompt encoder, or use a multimodal language model with its processor as processing_class."
+    )
 
 
 def _require_one_call(encoders: nn.Module | None, batch: Mapping[str, Any]) -> None:

@@ -101,6 +101,30 @@ def test_labels_hold_the_completion_and_one_eos_without_a_pad_token():
     assert EmbedsCollator(tokenizer)(rows)["labels"].tolist() == [[3, 4, tiny.EOS]] * 4 + [[3, -100, -100]]
 
 
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.name }}?{% endfor %}{{ mood }}{% for message in messages %}"
+    "{{ message.role[0] }}:{{ message.content }}{% for call in message.tool_calls %}{{ call.name }}.{% endfor %}<eos>\n"
+    "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+QUESTION = [{"role": "user", "content": "<embeds>q"}]
+ANSWER = [
+    {"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]},
+    {"role": "tool", "content": "7"},
+    {"role": "assistant", "content": "ok"},
+]
+
+
+@pytest.mark.parametrize("chat", [{"prompt": QUESTION, "completion": ANSWER}, {"messages": QUESTION + ANSWER}])
+def test_a_chat_has_its_tools_and_options_and_a_tools_result_is_not_supervised(chat):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = TOOL_TEMPLATE
+    row = {"prompt_embeds": [1.0], "tools": '[{"name": "add"}]', "chat_template_kwargs": {"mood": "calm "}}
+    batch = EmbedsCollator(tokenizer)([row | chat])
+    assert texts(batch, tokenizer) == ["add?calm u:|q<eos>\na:"]
+    labels = batch["labels"][0]
+    assert tokenizer.decode(labels.where(labels >= 0, tiny.TOKENS.index(","))) == "add.<eos>,,,,,,,,ok<eos>"
+
+
 def test_other_columns_are_kept_under_their_own_names():
     batch = EmbedsCollator(tiny.tokenizer())([{"prompt": "a", "label": 7, "name": "seven"}])
     assert (batch["label"].tolist(), batch["name"], "labels" in batch) == ([7], ["seven"], False)
@@ -120,6 +144,7 @@ def test_other_columns_are_kept_under_their_own_names():
         ({"prompt": "<embeds:a>", "a": [1.0], "a_mask": 1}, "the name 'a_mask'"),
         ({"prompt": "<embeds:a>", "a": "missing.png"}, "picture in a that can't be read"),
         ({"prompt": "<embeds:a>", "a": [torch.ones(1, 2, 2), torch.ones(1, 5, 5)]}, "same shape"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image", "url": "a.png"}]}]}, "nothing would read"),
         ({"prompt": 3}, "must be text"),
         ({"completion": None}, "completion None"),
         ({"completion": 7}, "completion 7"),

@@ -139,11 +139,11 @@ def test_pictures_and_a_soft_prompt_fill_slots():
     pixels = np.random.default_rng(0).integers(0, 256, (3, 4, 4), dtype=np.uint8)
     pictures = [Image.fromarray(each) for each in pixels]
     data = [
-        {"prompt": "<embeds:task>a<embeds:photos>", "photos": pictures[:2], "completion": "b"},
-        {"prompt": "<embeds:photos>c", "photos": pictures[2:], "completion": "de"},
-        {"prompt": "f<embeds:task>", "photos": [], "completion": "g"},
+        {"prompt": "<embeds:task>a<embeds:images>", "images": pictures[:2], "completion": "b"},
+        {"prompt": "<embeds:images>c", "images": pictures[2:], "completion": "de"},
+        {"prompt": "f<embeds:task>", "images": [], "completion": "g"},
     ]
-    encoders = {"photos": nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten()), "task": SoftPrompt(2, 16)}
+    encoders = {"images": nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten()), "task": SoftPrompt(2, 16)}
     trainer = supervised(encoders, Dataset.from_list(data))
     expected = nll_gradient(trainer.model, data)
     tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
