@@ -6,7 +6,7 @@ SUBPACKAGES = collators core losses metrics models tasks trainers
 # One thread a worker: the test models are too small to gain from more.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: demo test sweep test-engines test-oldest lint types docs bench build/typed
+.PHONY: demo test sweep test-engines test-kernels test-oldest lint types docs bench bench-gpu build/typed
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -35,6 +35,13 @@ $(VENV)-engines/installed: $(VENV)/installed
 	DS_ACCELERATOR=cpu $(@D)/bin/pip install --quiet -c constraints.txt deepspeed ninja
 	touch $@
 
+# A PyTorch for GPUs brings its own Triton, so constraints.txt can't pin one.
+$(VENV)-kernels/installed: $(VENV)/installed
+	$(overlay)
+	$(@D)/bin/pip install --quiet -c constraints.txt bitsandbytes liger-kernel \
+		$$($(BIN)/python -c 'import triton' 2>/dev/null || echo triton==3.9.0)
+	touch $@
+
 $(VENV)-oldest/installed: $(VENV)/installed
 	$(overlay)
 	$(@D)/bin/pip install --quiet $$(sed -nE 's/^ +(accelerate|datasets|peft|transformers|trl)>=([0-9.]+).*/\1==\2/p' setup.cfg)
@@ -45,6 +52,10 @@ test-oldest: $(VENV)-oldest/installed
 
 test-engines: $(VENV)-engines/installed
 	OMP_NUM_THREADS=1 DS_ACCELERATOR=cpu $(VENV)-engines/bin/python -m pytest -m engines
+
+test-kernels: $(VENV)-kernels/installed
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=$(if $(filter cpu,$(DEVICE)),1,0) \
+		$(VENV)-kernels/bin/python -m pytest tests/test_kernels.py -k 'liger or 4_bits'
 
 sweep: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/python tests/families.py
@@ -66,7 +77,10 @@ docs: $(VENV)/installed build/typed
 	$(BIN)/mkdocs build
 
 bench: $(VENV)/installed
-	for name in autoencoder causal_lm dpo encoder_cache grpo; do $(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; done
+	for name in autoencoder causal_lm dpo encoder_cache grpo head; do $(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; done
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/tables.py
+
+bench-gpu: $(VENV)-kernels/installed
+	$(VENV)-kernels/bin/python benchmarks/gpu.py

@@ -99,6 +99,17 @@ def test_no_number_of_rows_temperature_or_choice_of_statistics_compiles_again(de
     assert head_kernels.can_compile(torch.device(device))
 
 
+@pytest.mark.parametrize("fused", [False, True], ids=["eager", "compiled"])
+def test_a_second_backward_pass_is_not_misled_by_the_chunks_that_the_first_wrote_over(fused):
+    hidden, weight = torch.randn(8, HIDDEN, requires_grad=True), torch.randn(VOCAB, HIDDEN)
+    total = (
+        LinearHead(weight, None, torch.float32, fused=fused).statistics(hidden, torch.arange(8), [])["log_probs"].sum()
+    )
+    expected = weight[:8] - (hidden @ weight.T).softmax(-1) @ weight
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(total, hidden, retain_graph=True)[0], expected)
+
+
 def test_it_runs_where_compiling_is_switched_off():
     with torch.compiler.set_stance("force_eager"):
         assert_as_plain(cap=2.0)
