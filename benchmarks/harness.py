@@ -9,7 +9,7 @@ import multiprocessing
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ class Measurement:
     seconds: float
     peak_bytes: int
     result: Any = None
+    warm_up_seconds: float | None = None
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -51,11 +52,25 @@ def isolated(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def report(title: str, measurements: dict[str, Measurement]) -> None:
-    """Print a Markdown table. The first entry is ours, and the ratios compare it with each of the others."""
-    ours = next(iter(measurements.values()))
-    print(f"\n{title}\n\n| | Seconds | Peak GB | Our speed | Our memory |\n|---|---|---|---|---|")
-    for name, other in measurements.items():
+def attempted(function: Callable[..., Measurement], *args: Any) -> Measurement | str:
+    """What `isolated` gives, or why the contender didn't run."""
+    try:
+        return isolated(function, *args)
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+
+
+def report(title: str, results: Mapping[str, Measurement | str]) -> None:
+    """Print a Markdown table. The first entry that ran is ours, and the ratios compare it with each of the others."""
+    ran = {name: each for name, each in results.items() if isinstance(each, Measurement)}
+    ours, has_warm_up = next(iter(ran.values()), None), any(each.warm_up_seconds for each in ran.values())
+    columns = ["Warm-up"] * has_warm_up + ["Seconds", "Peak GB", "Our speed", "Our memory"]
+    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
+    for name, other in ran.items():
         ratios = f"{other.seconds / ours.seconds:.2f}× | {ours.peak_bytes / other.peak_bytes:.2f}"
         cells = f"{other.seconds:.1f} | {other.peak_bytes / 1e9:.1f} | {' | ' if other is ours else ratios}"
-        print(f"| {name} | {cells} |", flush=True)
+        warm_up = f"{other.warm_up_seconds:.1f} | " if has_warm_up else ""
+        print(f"| {name} | {warm_up}{cells} |", flush=True)
+    for name in results:
+        if name not in ran:
+            print(f"\n{name} didn't run. {results[name]}", flush=True)
