@@ -90,8 +90,8 @@ class TextLossTrainer(CausalLMTrainer):
         collator._reads_pairs = False  # The prompt of a pair is all that the text loss needs.
         return collator
 
-    def _complete_batch(self, batch: Any) -> Batch:
-        batch = super()._complete_batch(batch)
+    def _complete_batch(self, batch: Batch) -> Batch:
+        batch = dict(super()._complete_batch(batch))
         if "labels" in batch:
             return batch
         # An encoder-decoder's bare sources have no target, and train on the text loss alone.

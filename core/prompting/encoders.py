@@ -110,9 +110,9 @@ class SharedEncoders:
                 continue
             own = [sizes for name, sizes in layouts.items() if self._batch[name] is leaf]
             fitting = (each for each in (*own, *layouts.values(), [1] * len(self._groups)) if sum(each) == len(leaf))
-            if len(sizes := next(fitting, ())) != len(self._groups):
+            if len(shares := next(fitting, [])) != len(self._groups):
                 return None
-            columns.append(leaf.split(list(sizes)))
+            columns.append(leaf.split(shares))
         rows = zip(self._groups, map(list, zip(*columns, strict=True)), strict=True)
         return [(group, own) for group, own in rows if any(isinstance(each, Tensor) and each.numel() for each in own)]
 

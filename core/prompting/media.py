@@ -18,7 +18,7 @@ from ..batches import part_sizes
 from ..devices import on_host
 from ..forward import adapter_arguments, forward_parameters, own_module, transformers_models
 
-Collator = TypeVar("Collator", CausalLMCollator, EncoderDecoderCollator)
+Collator = TypeVar("Collator", bound=CausalLMCollator | EncoderDecoderCollator)
 
 _COLUMNS_OF = {
     "image": ("pixel_values", "image_grid_thw", "image_sizes", "pixel_attention_mask"),
@@ -87,7 +87,8 @@ def with_sizes(batch: Batch, model: nn.Module) -> Batch:
     if SIZES in batch or not isinstance(ids := batch.get("input_ids"), Tensor):
         return batch
     present = {name: kind for kind, names in _COLUMNS_OF.items() for name in names if name in batch}
-    tokens, sizes = placeholder_ids(model) if present else {}, {}
+    tokens = placeholder_ids(model) if present else {}
+    sizes: dict[str, list[int]] = {}
     for name, kind in present.items():
         if kind in tokens and isinstance(batch[name], Tensor):
             shares = _shares(batch[name], on_host(ids) == tokens[kind])

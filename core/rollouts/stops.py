@@ -24,6 +24,6 @@ def with_stops_marked(
     """The same ids. They are judged by their text, so it doesn't matter who generated them."""
     stops = StopStringCriteria(tokenizer, stop_strings)
     return [
-        [*ids[:-1], _LastBeforeStop(ids[-1])] if stops(torch.tensor([prompt + ids]), None) else ids  # type: ignore[arg-type]
+        [*ids[:-1], _LastBeforeStop(ids[-1])] if stops(torch.tensor([prompt + ids]), None) else ids
         for prompt, ids in zip(prompts, completions, strict=True)
     ]

@@ -65,8 +65,8 @@ def call_generate(
         output = _call(model, prompt, config, recorder, generate_kwargs)
         returned = token_lists(output, len(rows), f"{type(model).__name__}.generate")
         given = prompt.values.tolist() if prompt.key != "inputs_embeds" else [[-1] * prompt.real.shape[1]] * len(rows)
-        for row, *results in zip(rows, returned, given, recorder.finish(returned), strict=True):
-            sequences[row], prompts[row], log_probs[row] = results
+        for row, ids, start, values in zip(rows, returned, given, recorder.finish(returned), strict=True):
+            sequences[row], prompts[row], log_probs[row] = ids, start, values
 
     pairs = list(zip(sequences, prompts, strict=True))
     if returns_prompt is None:

@@ -58,7 +58,7 @@ class EncoderDecoderFormat(TokenFormat):
         batch: Batch = collator(
             [{name: row[name] for name in row if name not in answers} for row in map(prompt_row, prompts)]
         )
-        require_media_is_read(batch, self.model, collator.tokenizer)
+        require_media_is_read(batch, self.model, getattr(collator, "tokenizer", None))
         return batch
 
     def describe_prompts(self, batch: Batch) -> list[Any]:

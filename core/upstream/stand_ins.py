@@ -53,7 +53,8 @@ def as_transformers_model(model: nn.Module) -> AbstractContextManager[None]:
     methods = ("add_model_tags", "get_output_embeddings", "enable_input_require_grads")
     attributes: dict[str, Any] = {name: _do_nothing for name in methods if not hasattr(model, name)}
     if not isinstance(getattr(model, "config", None), PreTrainedConfig):
-        attributes["config"] = PreTrainedConfig(attn_implementation="eager")
+        attributes["config"] = PreTrainedConfig()
+        attributes["config"]._attn_implementation = "eager"
         attributes["config"].name_or_path = model_name(model)
     if not isinstance(getattr(model, "generation_config", None), GenerationConfig):
         inner = (each.generation_config.eos_token_id for each in transformers_models(model) if each.can_generate())

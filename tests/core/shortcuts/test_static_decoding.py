@@ -14,7 +14,6 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from accelerator import decoding
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import GenerationConfig, LogitsProcessorList
@@ -29,6 +28,7 @@ import multimodal
 import policies
 import tiny
 import wrappers
+from accelerator import decoding
 from wrappers import Wrapper
 
 PROMPTS = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 7, 8, 9], [0, 0, 0, 10, 11], [0, 0, 12, 13, 14]])
