@@ -188,6 +188,9 @@ def build(case, cls, settings, options, folder):
 
     if issubclass(cls, GRPOTrainer):
         data = Dataset.from_list([{"prompt": " ".join(map(str, prompt))} for prompt, _ in rows])
+        if options.smoke:
+            # Continuous batching would otherwise take half of the machine's memory.
+            settings["transformers_continuous_batching_config"] = {"max_memory_percent": 0.02, "max_batch_tokens": 256}
         args = ARGUMENTS[cls](**settings, num_generations=SAMPLES, max_completion_length=lengths[0][1])
         return cls(model, variety, args, data, None, tokenizer)
     data = Dataset.from_list([{"input_ids": p + c, "labels": [-100] * len(p) + c} for p, c in rows])
