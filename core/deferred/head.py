@@ -128,14 +128,13 @@ class _Statistics(torch.autograd.Function):
         if torch.is_grad_enabled():
             return *_differentiable_gradients(head, [hidden, weight, bias], labels, grads), None, None, None, None
         d_log_prob, d_logsumexp = (torch.zeros_like(logsumexp) if grad is None else grad for grad in grads[:2])
-        columns: list[Any] = [labels, logsumexp, entropy, d_log_prob, d_logsumexp, grads[2]]
+        rows = Rows(labels, logsumexp, entropy, d_log_prob, d_logsumexp, grads[2])
         d_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         d_weight = d_bias = None
 
         # Last first: those are the kept chunks, and using them frees them.
         for index, chunk in reversed(list(enumerate(ctx.chunks))):
-            rows = Rows(*(None if each is None else each[chunk] for each in columns))
-            d_logits = ctx.kernels.backward(hidden[chunk], ctx.kept.pop(index, None), rows)
+            d_logits = ctx.kernels.backward(hidden[chunk], ctx.kept.pop(index, None), rows.at(chunk))
             if ctx.needs_input_grad[2]:
                 d_bias = widened(d_logits.sum(0)) + (0 if d_bias is None else d_bias)
             d_logits = d_logits.to(head.dtype)

@@ -34,6 +34,10 @@ class Rows(NamedTuple):
     d_logsumexp: Tensor
     d_entropy: Tensor | None
 
+    def at(self, chunk: slice) -> Rows:
+        parts: list[Any] = [None if each is None else each[chunk] for each in self]
+        return Rows(*parts)
+
 
 def pick(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.gather(-1, labels[:, None])[:, 0]
