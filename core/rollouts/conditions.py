@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...collators.causal_lm import CausalLMCollator
 from ...collators.columns import SIZES, RowError
 from ...collators.encoder_decoder import EncoderDecoderCollator
-from ...collators.media import MEDIA_COLUMNS, columns_read
+from ...collators.media import MEDIA_COLUMNS, as_parts, columns_read, with_media
 from ...errors import DataError
 from ..batches import take_rows
 from ..forward import is_encoder_decoder
@@ -99,3 +99,16 @@ def read_conditions(
     inputs = to_device({name: value for name, value in with_sizes(batch, model).items() if name in kept})
     places = {prompts.groups[first]: place for place, first in enumerate(firsts)}
     return Conditions(inputs, places, bool(names & {*MEDIA_COLUMNS, "input_ids"}))
+
+
+def without_images(rows: Sequence[Mapping[str, Any]], processor: Any) -> tuple[list[dict[str, Any]], list[list[Any]]]:
+    """The rows as TRL is to see them, and their images, which it would process again for every completion.
+
+    With a `processor`, each chat holds its images, since that is how TRL gives it to the rewards.
+    """
+    hidden = [{name: value for name, value in row.items() if name not in ("image", "images")} for row in rows]
+    images = [[row["image"]] if row.get("image") is not None else row.get("images") for row in rows]
+    for row, given in zip(hidden, rows, strict=True):
+        if processor and given.keys() - row.keys() and isinstance(row["prompt"], list):
+            row["prompt"] = list(map(as_parts, with_media(processor, row["prompt"], {**given, "audio": None})))
+    return hidden, [[] if own is None else list(own) for own in images]

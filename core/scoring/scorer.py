@@ -173,10 +173,11 @@ def _moved_left(inputs: Mapping[str, Any], mask: Tensor) -> tuple[dict[str, Any]
     moved, real = dict(inputs), mask.gather(1, kept)
     for name, value in inputs.items():
         is_per_token = isinstance(value, Tensor) and value.shape == mask.shape and not part_sizes(inputs, name)
-        if is_per_token or name == "inputs_embeds":
+        if is_per_token and name in ("input_ids", "attention_mask"):
+            # These are moved on the host, where the shortcuts will read them.
+            moved[name] = sent(on_host(value)[rows, kept], value.device)
+        elif is_per_token or name == "inputs_embeds":
             moved[name] = value[sent(rows, value.device), sent(kept, value.device)]
-    if "attention_mask" in moved:
-        moved["attention_mask"] = sent(real.to(moved["attention_mask"].dtype), moved["attention_mask"].device)
     if "labels" in moved:
         moved["labels"] = moved["labels"].masked_fill(sent(~real, moved["labels"].device), IGNORE_INDEX)
     return moved, real, order.argsort(1).clamp(max=kept.shape[1] - 1)

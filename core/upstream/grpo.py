@@ -4,11 +4,9 @@ Rewards, advantages, losses and logging stay TRL's. Sampling and scoring go to t
 """
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +14,17 @@ import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.trainer_utils import denumpify_detensorize
 from trl.models.utils import unwrap_model_for_generation
 from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
-from ...collators.media import as_parts, with_media
 from ...losses.term import Term
 from ..checks.launch import refuse_fsdp1
 from ..forward import transformers_models
 from ..loading.frames import as_rows
 from ..modes import evaluating, without_dropout
-from ..rollouts.conditions import Conditions
+from ..rollouts.conditions import Conditions, without_images
 from ..rollouts.cycle import MicroBatch, Round, load_cycle, optimizer_steps, save_cycle, with_groups_together
 from ..rollouts.evaluation import RolloutEvaluation
 from ..rollouts.gap import GapMonitor
@@ -42,25 +38,14 @@ from ..signatures import by_name
 from .engine import unwrap
 from .stand_ins import (
     NO_IMAGE_TOKEN,
+    FrameOfReader,
     as_transformers_model,
+    as_trl_policy,
     checkpointing_where_supported,
     temporarily,
-    with_image_token,
     without_checkpointing_switches,
 )
 from .trainer import HookedTrainer
-
-
-class _FrameOfReader(dict[str, Any]):
-    """A micro-batch that notes the frame which first reads it.
-
-    TRL keeps its loss for each token in a local variable. Reading that is the one way to get it for every `loss_type`
-    without a copy of TRL's formulas.
-    """
-
-    def __getitem__(self, name: str) -> Any:
-        vars(self).setdefault("frame", sys._getframe(1))
-        return super().__getitem__(name)
 
 
 class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
@@ -92,14 +77,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
             if config.beta:
                 stack.enter_context(temporarily(config, beta=0.0, sync_ref_model=False))
             if not isinstance(model, str):
-                stack.enter_context(as_transformers_model(model))
-                # TRL replaces the forward with one that bypasses the model's own.
-                base = model.get_base_model() if hasattr(model, "get_base_model") else model
-                stack.enter_context(temporarily(base, forward=base.forward))
-                # For the same reason it refuses an adapter on the head, which the model's own forward does run.
-                if isinstance(base, PreTrainedModel):
-                    stack.enter_context(temporarily(base, get_output_embeddings=partial(_head_without_adapter, base)))
-                stack.enter_context(with_image_token(model))
+                stack.enter_context(as_trl_policy(model))
             super().__init__(**given | {"train_dataset": dataset_for_trl(dataset)})
         refuse_fsdp1(self.accelerator)
         if getattr(getattr(self, "generation_config", None), "suppress_tokens", None) == [NO_IMAGE_TOKEN]:
@@ -149,7 +127,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
 
     def _policy_outputs(self, model: nn.Module, inputs: MicroBatch, logs: bool = True) -> PolicyOutputs:
         """Run TRL's loss, and keep what it computed for each token."""
-        self._micro_batch, watched = inputs, _FrameOfReader(inputs)
+        self._micro_batch, watched = inputs, FrameOfReader(inputs)
         quiet = {"_metrics": defaultdict(lambda: defaultdict(list)), "use_adaptive_entropy": False}
         with temporarily(self, **{} if logs else quiet):
             loss = super()._compute_loss(model, watched)  # type: ignore[no-untyped-call]
@@ -256,12 +234,11 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
             current.rewards = calculate(current.prompts.rows, *args, **kwargs)
             return current.rewards
 
-        rows = current.prompts.rows if self._feature_for_token_ids else self._without_images(current)
         stand_ins = {"_calculate_rewards": noting_rewards} | (
             {"eos_token_ids": [*self.eos_token_ids, STOPPED]} if self._stop_strings else {}
         )
         with without_checkpointing_switches(self.model), temporarily(self, **stand_ins):
-            output = current.marked(super()._generate_and_score_completions(rows))
+            output = current.marked(super()._generate_and_score_completions(self._rows_for_trl(current)))
         if self._evaluation is not None:
             self._evaluation.mask_repeats(output, self.accelerator.gather)
         if current.rewards is not None and (own := self._own_advantages(output, current.rewards, current.prompts)):
@@ -275,15 +252,12 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     def _stop_strings(self) -> Any:
         return getattr(getattr(self, "generation_config", None), "stop_strings", None)
 
-    def _without_images(self, current: Round) -> list[dict[str, Any]]:
-        """The rows as TRL is to see them. It would process each image again for every completion, and twice."""
-        rows = [dict(row) for row in current.prompts.rows]
-        images = [row.pop("images", None) or ([] if row.get("image") is None else [row["image"]]) for row in rows]
-        for row, own in zip(rows, images, strict=True):
-            row.pop("image", None)
-            if own and current.conditions and isinstance(row["prompt"], list):
-                # TRL gives the rewards each chat with its images in it.
-                row["prompt"] = list(map(as_parts, with_media(self.processing_class, row["prompt"], {"images": own})))
+    def _rows_for_trl(self, current: Round) -> list[dict[str, Any]]:
+        if self._feature_for_token_ids:
+            return current.prompts.rows
+        rows, images = without_images(
+            current.prompts.rows, self.processing_class if current.conditions and self._is_vlm else None
+        )
         if self._is_vlm and self.log_completions and self.log_multimodal and any(images := gather_object(images)):
             self._logs["images"].extend(images)
         return rows
@@ -425,8 +399,3 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         with as_transformers_model(self.model):
             super().create_model_card(*args, **kwargs)
-
-
-def _head_without_adapter(model: PreTrainedModel) -> Any:
-    head = type(model).get_output_embeddings(model)
-    return getattr(head, "base_layer", head)

@@ -2,14 +2,15 @@
 
 import json
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..forward import model_name, transformers_models
 
@@ -62,13 +63,37 @@ def as_transformers_model(model: nn.Module) -> AbstractContextManager[None]:
     return temporarily(model, **attributes)
 
 
-def with_image_token(model: Any) -> AbstractContextManager[None]:
-    """TRL takes any processor for one of images, and reads the image token from the policy's own config."""
-    return (
-        nullcontext()
-        if hasattr(model.config, "image_token_id")
-        else temporarily(model.config, image_token_id=NO_IMAGE_TOKEN)
-    )
+@contextmanager
+def as_trl_policy(model: Any) -> Iterator[None]:
+    """In this block, TRL's constructor accepts any module, and leaves its forward as it is."""
+    with as_transformers_model(model), ExitStack() as stack:
+        # TRL replaces the forward with one that bypasses the model's own.
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        stack.enter_context(temporarily(base, forward=base.forward))
+        # For the same reason it refuses an adapter on the head, which the model's own forward does run.
+        if isinstance(base, PreTrainedModel):
+            stack.enter_context(temporarily(base, get_output_embeddings=partial(_head_without_adapter, base)))
+        # It takes any processor for one of images, and reads the image token from the policy's own config.
+        if not hasattr(model.config, "image_token_id"):
+            stack.enter_context(temporarily(model.config, image_token_id=NO_IMAGE_TOKEN))
+        yield
+
+
+def _head_without_adapter(model: PreTrainedModel) -> Any:
+    head = type(model).get_output_embeddings(model)
+    return getattr(head, "base_layer", head)
+
+
+class FrameOfReader(dict[str, Any]):
+    """A micro-batch that notes the frame which first reads it.
+
+    TRL keeps its loss for each token in a local variable. Reading that is the one way to get it for every `loss_type`
+    without a copy of TRL's formulas.
+    """
+
+    def __getitem__(self, name: str) -> Any:
+        vars(self).setdefault("frame", sys._getframe(1))
+        return super().__getitem__(name)
 
 
 def without_checkpointing_switches(model: nn.Module) -> AbstractContextManager[None]:
