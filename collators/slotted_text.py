@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import DataError
 from .columns import RowError, as_tensor
-from .media import PER_TOKEN, Media, Processed, tokenizer_of, with_media
+from .media import PER_TOKEN, Media, Processed, tokenizer_of
 from .slots import BARE, marker, split_at_markers
 from .text import (
     Tokens,
@@ -55,15 +55,14 @@ def slots_in(row: Mapping[str, Any]) -> set[str]:
 
 def encode_slotted(processing_class: Any, row: Mapping[str, Any], reads_media: bool, bos: list[int]) -> SlottedPrompt:
     """With `reads_media`, the processor expands the row's images and sounds. `bos` opens a plain text."""
-    tokenizer, prompt, chat = tokenizer_of(processing_class), row.get("prompt") or "", []
-    if isinstance(prompt, str):
-        text = prompt
-    elif is_chat(prompt):
-        chat = with_media(processing_class, prompt, row) if reads_media else _without_media(prompt)
-        text = _render(processing_class, chat, row, add_generation_prompt=True)
-        bos = bos if adds_special_tokens(processing_class, text) else []
-    else:
+    tokenizer, prompt = tokenizer_of(processing_class), row.get("prompt") or ""
+    if not (isinstance(prompt, str) or is_chat(prompt)):
         raise RowError(f"has the prompt {prompt!r:.60}, which must be text or a list of chat messages.")
+    text, chat = (prompt, []) if isinstance(prompt, str) else ("", prompt)
+    media = Media(processing_class, row, chat if reads_media else _without_media(chat), is_processed=not reads_media)
+    if chat:
+        text = _render(processing_class, media.chat, row, add_generation_prompt=True)
+        bos = bos if adds_special_tokens(processing_class, text) else []
     pieces, names = split_at_markers(text)
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise RowError(
@@ -71,7 +70,7 @@ def encode_slotted(processing_class: Any, row: Mapping[str, Any], reads_media: b
             "column of its own, as in <embeds:before> and <embeds:after>."
         )
 
-    if reads_media and (media := Media(processing_class, row, chat)):
+    if media:
         expand = partial(media.expand, add_special_tokens=bool(bos)) if chat else partial(expand_prompt, media)
         tokens, positions = _expanded_around_slots(tokenizer, expand, pieces)
         return SlottedPrompt(tokens, _places(tokenizer, tokens.ids, names, positions), media.is_cut)

@@ -81,8 +81,9 @@ def generate_from_embeds(lm: Any, inputs_embeds: Tensor, **kwargs: Any) -> Any:
 
 
 @torch.no_grad()
-def token_ids_of(embeds: Tensor, table: Any, otherwise: int) -> Tensor:
-    """The token that `table` turns into each of `embeds`, or `otherwise` where there is none."""
+def token_ids_of(embeds: Tensor, model: Any, otherwise: int) -> Tensor:
+    """The token that the model's table turns into each of `embeds`, or `otherwise` where there is none."""
+    table = model.get_input_embeddings()
     if table.training and hasattr(table, "neftune_noise_alpha"):
         raise SettingError(
             "This language model needs to know which token each embedding is, which NEFTune's noise hides. Leave "
@@ -95,11 +96,21 @@ def token_ids_of(embeds: Tensor, table: Any, otherwise: int) -> Tensor:
     with torch.autocast(embeds.device.type, enabled=False):
         scores = (chunk @ keys.T for chunk in starts.to(keys.device).split(128))
         nearest = torch.cat([each.topk(min(_CANDIDATES, len(keys))).indices for each in scores])
+    # A placeholder's embedding is never trained, so it may be that of many unused tokens. It comes first in a tie.
+    placeholders = [token for token in placeholder_ids(model) if 0 <= token < len(keys)]
+    nearest = torch.cat([nearest.new_tensor(placeholders).expand(len(starts), -1), nearest], dim=1)
     candidates = table(nearest).to(rows)
     best = range(len(starts)), (candidates - examples[:, None]).norm(dim=-1).argmin(dim=1)
     # An adapter on the table may round differently in a call of another shape.
     is_token = (candidates[best][kinds] - rows).norm(dim=-1) < _tolerance(embeds) * rows.norm(dim=-1)
     return torch.where(is_token, nearest.to(rows.device)[best][kinds], otherwise).view(embeds.shape[:-1])
+
+
+def placeholder_ids(model: nn.Module) -> list[int]:
+    """The tokens whose embeddings the model replaces with an image's or a sound's features."""
+    configs = [each.config for each in _holders(model)]
+    ids = [getattr(config, f"{kind}_token_id", None) for config in configs for kind in ("image", "video", "audio")]
+    return [token for token in dict.fromkeys(ids) if isinstance(token, int)]
 
 
 def _keys(table: Any, device: torch.device) -> Tensor:
@@ -119,7 +130,7 @@ def _as_ids(model: Any, embeds: Tensor) -> Iterator[Tensor]:
     """The ids of `embeds`. For the length of a block, the first lookup of rows that long gives `embeds`."""
     # Models that take images give the pad token to their features too.
     table, pad = model.get_input_embeddings(), getattr(model.config.get_text_config(), "pad_token_id", None)
-    ids, unused = token_ids_of(embeds, table, pad or 0), [embeds]
+    ids, unused = token_ids_of(embeds, model, pad or 0), [embeds]
 
     def substitute(module: nn.Module, args: Any, output: Tensor) -> Tensor:
         if not unused or output.shape[1:] != embeds.shape[1:]:

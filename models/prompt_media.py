@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from ..collators.columns import SIZES
 from ..collators.media import PER_TOKEN
 from ..errors import DataError
-from .embeds_as_ids import MEDIA_INPUTS, keep_token_meaning, token_ids_of
+from .embeds_as_ids import MEDIA_INPUTS, keep_token_meaning, placeholder_ids, token_ids_of
 
 
 def media_taken_by(lm: nn.Module) -> set[str]:
@@ -27,25 +27,20 @@ def media_arguments(lm: Any, batch: Mapping[str, Any], embeds: Tensor, is_defaul
         is_default: Whether the default `embed_prompt` made `embeds`. An override that leaves no placeholder in them
             has read the images itself.
     """
-    names = {name for name in MEDIA_INPUTS if isinstance(batch.get(name), Tensor) and f"{name}_position" not in batch}
+    given = [name for name in MEDIA_INPUTS if isinstance(batch.get(name), Tensor) and batch[name].numel()]
+    names = {name for name in given if f"{name}_position" not in batch}
     if not (names and names & media_taken_by(lm)):
         return {}
     names |= {name for row in batch.get(SIZES, ()) for name in row}
     arguments = {name: batch[name].to(embeds.device) for name in sorted(names & batch.keys())}
     per_token = [name for name in PER_TOKEN if isinstance(batch.get(name), Tensor)]
     if per_token or not is_default:
-        ids = token_ids_of(embeds, lm.get_input_embeddings(), -1)
-        if not is_default and not any((ids == token).any() for token in _placeholders(lm)):
+        ids = token_ids_of(embeds, lm, -1)
+        if not is_default and not any((ids == token).any() for token in placeholder_ids(lm)):
             return {}
         arguments |= {name: _by_token(name, batch, ids) for name in per_token}
     keep_token_meaning(lm, arguments)
     return arguments
-
-
-def _placeholders(lm: nn.Module) -> set[int]:
-    configs = [each.config for each in lm.modules() if isinstance(each, PreTrainedModel)]
-    ids = [getattr(config, f"{kind}_token_id", None) for config in configs for kind in ("image", "video", "audio")]
-    return {token for token in ids if isinstance(token, int)}
 
 
 def _by_token(name: str, batch: Mapping[str, Any], ids: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def slots_to_fill(encoder: nn.Module | None, batch: Mapping[str, Any]) -> dict[s
     marked = dict.fromkeys(name for order in orders for name in order)
     slots: dict[str, nn.Module | None] = dict.fromkeys(marked, encoder) if own is None else {**own}
     for name in slots | marked:
-        for row, (order, is_filled) in enumerate(zip(orders, _filled_rows(batch, name), strict=True)):
+        for row, (order, is_filled) in enumerate(zip(orders, filled_rows(batch, name), strict=True)):
             if name not in slots and (is_filled if name == BARE else name in order):
                 raise RowError(
                     f"uses {marker(name)}, but prompt_encoder has only {', '.join(map(repr, slots))}. Add the key "
@@ -84,21 +84,19 @@ def embed_slots(encoder: nn.Module | None, batch: Mapping[str, Any], text: Tenso
     return _interleaved(text, batch["prompt_mask"].to(text.device).bool(), fillings, max(map(len, orders)))
 
 
-def _orders(batch: Mapping[str, Any]) -> Sequence[Sequence[str]]:
-    orders: Sequence[Sequence[str]] = batch.get(ORDER) or [[BARE]] * len(batch["prompt_ids"])
-    return orders
-
-
-def _filled_rows(batch: Mapping[str, Any], name: str) -> list[bool]:
+def filled_rows(batch: Mapping[str, Any], name: str) -> list[bool]:
+    """Whether each row has anything in the column `name`."""
     if f"{name}_position" in batch:
         return list(batch[f"{name}_mask"].any(dim=1).tolist())
     # No marker in this batch names the column, so it was collated like any other.
     values = batch.get(name, [None] * len(batch["prompt_ids"]))
-    return [value is not None and (not hasattr(value, "__len__") or 0 not in _shape(value)) for value in values]
+    shapes = [[len(value)] if isinstance(value, list) else getattr(value, "shape", ()) for value in values]
+    return [value is not None and 0 not in shape for value, shape in zip(values, shapes, strict=True)]
 
 
-def _shape(value: Any) -> Sequence[int]:
-    return value.shape if hasattr(value, "shape") else [len(value)]
+def _orders(batch: Mapping[str, Any]) -> Sequence[Sequence[str]]:
+    orders: Sequence[Sequence[str]] = batch.get(ORDER) or [[BARE]] * len(batch["prompt_ids"])
+    return orders
 
 
 def _check_width(name: str, embeds: Tensor, width: int, is_encoded: bool) -> None:

@@ -21,7 +21,7 @@ from ...models import prompted_files
 from ...models.embeds_as_ids import MEDIA_INPUTS, keep_token_meaning
 from ...models.prompt_encoding import input_size, needs_vectors, runs_once
 from ...models.prompt_media import media_arguments, media_taken_by
-from ...models.prompt_slots import Encoders, by_slot, slots_to_fill
+from ...models.prompt_slots import Encoders, by_slot, filled_rows, slots_to_fill
 from ...models.prompted_lm import PromptedLM, left_padded
 from ..checkpoints.run_folder import final_path
 from ..checks.rows import numbered_chunks
@@ -138,7 +138,7 @@ class PromptEmbedder:
                 batch = collate(rows)
                 if self._is_default and BARE in batch:
                     batches += 1
-                    filled |= {name for name in slots_to_fill(encoder, batch) if _has_vectors(batch, name)}
+                    filled |= {name for name in slots_to_fill(encoder, batch) if any(filled_rows(batch, name))}
         if not batches or len(dataset) > _ROWS_CHECKED_BEFORE_TRAINING or encoder is None:
             return
         if not filled and all(map(needs_vectors, (by_slot(encoder) or {BARE: encoder}).values())):
@@ -169,14 +169,10 @@ class PromptEmbedder:
         return not (self.is_overridden or prompted_files.overrides_in_class(unwrap(self.model)))
 
 
-def _has_vectors(batch: Mapping[str, Any], name: str) -> bool:
-    return f"{name}_position" in batch and bool(batch[name].shape[1])
-
-
 def _warn_of_unread_media(batch: Mapping[str, Any]) -> None:
     """This is no error, because such a column may be there for the loss or the rewards."""
     for name in {*MEDIA_COLUMNS, *MEDIA_INPUTS} & batch.keys():
-        if f"{name}_position" not in batch and any(value is not None for value in batch[name]):
+        if f"{name}_position" not in batch and any(filled_rows(batch, name)):
             _warn_once(name)
 
 

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from trainersmith import EmbedsArguments, EmbedsCollator, EmbedsGRPOTrainer, EmbedsTrainer
+from trainersmith import CausalLMTrainer, EmbedsArguments, EmbedsCollator, EmbedsGRPOTrainer, EmbedsTrainer
+from trainersmith.errors import DataError
 from trainersmith.models import LinearProjector, PromptedLM
 
 import multimodal
+import other_multimodal
 import policies
 import tiny
 
@@ -29,9 +31,9 @@ def rows():
 class Case:
     """A model, and each row's logits from `input_ids`, in which pad tokens hold the vectors' places."""
 
-    def __init__(self, family):
+    def __init__(self, family, **overrides):
         self.family, self.processor = family, getattr(multimodal, f"{family}_processor")()
-        lm = getattr(multimodal, family)()
+        lm = getattr(multimodal, family)(**overrides)
         self.model = PromptedLM(lm, LinearProjector(4, lm.get_input_embeddings().embedding_dim))
         self.twin = copy.deepcopy(self.model)
 
@@ -103,6 +105,29 @@ def test_a_grpo_step_is_the_policy_gradient_and_encodes_each_image_once_a_pass(f
     assert sum(images) == 4  # two images, for sampling and for the loss
 
 
+def test_a_placeholder_is_told_from_unused_tokens_with_the_same_embedding():
+    case = Case("qwen2_vl", vocab_size=tiny.VOCAB + 60)
+    for model in case.model, case.twin:
+        weight = model.get_input_embeddings().weight.data
+        weight[[2, *range(tiny.VOCAB + 4, len(weight))]] = weight[tiny.VOCAB].clone()
+    tiny.assert_same_gradient(tiny.trained_gradient(case.trainer()), case.nll_gradient())
+
+
+def test_a_batch_whose_rows_have_empty_lists_for_images_is_text(caplog):
+    case = Case("llava")
+    data = [rows()[1] | {"images": [], "pixel_values": []}]
+    gradient = tiny.trained_gradient(case.trainer(data))
+    case.model = case.twin
+    tiny.assert_same_gradient(gradient, tiny.trained_gradient(case.trainer(rows()[1:2])))
+    assert "never gets" not in caplog.text
+
+
+def test_a_column_for_each_token_that_the_tokens_do_not_decide_is_refused():
+    row = {"input_ids": [3, 3, *[tiny.VOCAB] * 4], "token_type_ids": [0, 1, 0, 0, 0, 0], "completion": "a"}
+    with pytest.raises(DataError, match="'token_type_ids' doesn't follow"):
+        Case("llava").trainer([row | {"pixel_values": torch.ones(3, 8, 8), "prompt_embeds": torch.ones(4)}]).train()
+
+
 def test_an_override_that_keeps_the_placeholders_keeps_the_images():
     class RightPadded(EmbedsTrainer):
         def embed_prompt(self, model, batch):
@@ -171,3 +196,18 @@ def test_grpo_writes_chats_with_the_configs_template_options():
     options = {"chat_template_kwargs": {"first": "a", "second": "b"}, "arguments": {"processing_class": tokenizer}}
     policies.trainer(tiny.lm(), Watching, data, **options).train()
     assert set(seen) == {"ac"}
+
+
+@pytest.mark.parametrize("family", ["gemma3", "paligemma", "idefics3", "qwen3_vl", "qwen2_audio"])
+def test_a_prompt_without_vectors_trains_and_generates_as_its_token_ids_do(family):
+    media = [{"image": multimodal.picture(seed)} for seed in range(2)]
+    media = [{"audio": multimodal.sound(seed)} for seed in range(2)] if family == "qwen2_audio" else media
+    data = [{"prompt": text, "completion": "ok"} | own for text, own in zip(["a", "b c"], media, strict=True)]
+    results = []
+    for cls in CausalLMTrainer, EmbedsTrainer:
+        model, processor = getattr(other_multimodal, family)()
+        trainer = cls(model, tiny.arguments(), train_dataset=data, processing_class=processor)
+        texts = trainer.generate([row | {"completion": None} for row in data], max_new_tokens=3)
+        results.append((texts, {k.removeprefix("lm."): v for k, v in tiny.trained_gradient(trainer).items()}))
+    assert results[1][0] == results[0][0]
+    tiny.assert_same_gradient(results[1][1], results[0][1])
