@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 from torch import nn
 
+from ...collators.slots import BARE, collate_slot
+from ...collators.slotted_text import slots_in
 from ...errors import SettingError
 from ...models import prompted_files
 from ...models.prompt_encoders import READY_MADE
@@ -66,6 +67,9 @@ class EmbedsToText(TextGeneration):
 
     def _own_encoder(self) -> Any:
         """The user's encoder, which a saved model can't rebuild."""
+        given = self.config.values.get("prompt_encoder")
+        if isinstance(given, Mapping) and given and all(isinstance(each, nn.Module) for each in given.values()):
+            return given
         name, settings = self._encoder_spec()
         is_ready_made = isinstance(name, str) and ":" not in name
         return None if is_ready_made else self.builder.one(name, settings, {}, "prompt_encoder")
@@ -86,7 +90,7 @@ class EmbedsToText(TextGeneration):
     def vector_width(self) -> int | None:
         data = self.known_data()
         for row in [] if data is None else first_rows(data, 16):
-            if isinstance(row, Mapping) and row.get("prompt_embeds") is not None and len(row["prompt_embeds"]):
-                first = row["prompt_embeds"][0]
-                return len(first) if np.ndim(first) else len(row["prompt_embeds"])
+            for name in (BARE, *sorted(slots_in(row))) if isinstance(row, Mapping) else ():
+                if (vectors := collate_slot(name, [row.get(name)], None)[name]).numel():
+                    return vectors.shape[-1]
         return None

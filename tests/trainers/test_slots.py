@@ -12,7 +12,7 @@ from datasets import Dataset
 from PIL import Image
 from torch import nn
 
-from trainersmith import EmbedsArguments, EmbedsCollator, EmbedsGRPOTrainer, EmbedsTrainer
+from trainersmith import EmbedsArguments, EmbedsCollator, EmbedsGRPOTrainer, EmbedsTrainer, TaskTrainer
 from trainersmith.errors import CheckpointError, DataError, ModelError
 from trainersmith.models import LinearProjector, PromptedLM, SoftPrompt
 
@@ -215,3 +215,12 @@ def test_a_resumed_run_is_the_uninterrupted_one(build, settings):
     whole.train()
     resumed.train("out/checkpoint-2")
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("encoder", [lambda: "MLPProjector", tied])
+def test_the_task_trainer_fills_slots(encoder):
+    settings = {"output_dir": "run", "max_steps": 1, "use_cpu": True, "save_strategy": "no"}
+    given = {"train_dataset": rows()[:3], "tokenizer": TOKENIZER, "prompt_encoder": encoder()}
+    trainer = TaskTrainer(settings, "embeds_to_text", tiny.lm(), **given).trainer
+    gradient = tiny.trained_gradient(trainer)
+    assert next(value for name, value in gradient.items() if name.startswith("prompt_encoder")).any()
