@@ -56,7 +56,7 @@ def _cuda_graph(step: Callable[[], Result], device: torch.device) -> Callable[[]
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same one, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 _CAPTURES = {"cuda": _cuda_graph}

@@ -122,7 +122,7 @@ def _require_fit(cohort: Cohort, tokens: int) -> None:
     name, longest = type(backbone).__name__, cohort.seen.shape[1] + tokens - 1
     if where := foreign_code(backbone, own_hooks=False):
         raise Unsupported(f"{where}, and a graph wouldn't run that code")
-    layers = cache.layers if type(cache) is DynamicCache and not cohort.seen.rows else [None]
+    layers: list[Any] = cache.layers if type(cache) is DynamicCache and not cohort.seen.rows else [None]
     if not all(type(each) in (GrowingLayer, DynamicSlidingWindowLayer) and each.is_initialized for each in layers):
         raise Unsupported(f"the cache of {name} holds more than the keys and values of its own tokens")
     if not takes_static_cache(backbone):
@@ -136,14 +136,15 @@ def _require_fit(cohort: Cohort, tokens: int) -> None:
 
 def _static_cache(growing: Any, seen: Call, capacity: int) -> tuple[StaticCache, Tensor]:
     """A copy of a cache, and the tensor in which its layers count their tokens."""
-    cache, width = StaticCache(seen.backbone.config, capacity), seen.shape[1]
-    cache.layers = [StaticLayer(capacity) for _ in growing.layers]
-    counters = torch.empty(len(cache.layers), dtype=torch.long, device=seen.prompt.device)
-    for old, new, counter in zip(growing.layers, cache.layers, counters, strict=True):
+    layers, width = [StaticLayer(capacity) for _ in growing.layers], seen.shape[1]
+    counters = torch.empty(len(layers), dtype=torch.long, device=seen.prompt.device)
+    for old, new, counter in zip(growing.layers, layers, counters, strict=True):
         start = width - old.keys.shape[-2]  # A sliding window has let go of the tokens before this.
         new.cumulative_length = counter.fill_(start)
         # The old layer gets views of the new, so that the cache is never in memory twice.
         old.keys, old.values = (each[..., start:width, :] for each in new.update(old.keys, old.values))
+    cache = StaticCache(seen.backbone.config, capacity)
+    cache.layers = [*layers]
     return cache, counters
 
 
