@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import DataError
-from .columns import SIZES, as_tensor
+from .columns import SIZES, RowError, as_tensor
 from .media import PER_TOKEN, is_processor
 
 Parts = dict[str, Tensor]
@@ -73,7 +73,11 @@ def fill_per_token(rows: Sequence[dict[str, Any]]) -> None:
     """Give zeros, which mean text, to the rows that lack a column of `PER_TOKEN` that others have."""
     for name in PER_TOKEN:
         if (like := next((row[name] for row in rows if isinstance(row.get(name), Tensor)), None)) is not None:
-            for row in rows:
+            for place, row in enumerate(rows):
+                if name == "cross_attention_mask" and name not in row:
+                    raise RowError(
+                        "has no image, but other rows do, and this model can't mix them. Train on them apart.", place
+                    )
                 row.setdefault(name, like.new_zeros(len(row["input_ids"]), *like.shape[1:]))
 
 

@@ -5,14 +5,14 @@ import logging
 from collections.abc import Mapping
 from functools import cache, partial
 from itertools import compress, groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from jinja2 import TemplateError
 
 from ..errors import DataError
 from .columns import RowError
 from .media import Chat, Media, Processed, as_parts, is_processor, placeholder_ids, tokenizer_of
-from .turns import span_of_turn
+from .turns import Render, span_of_turn
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def with_standard_chats(row: Mapping[str, Any]) -> dict[str, Any]:
     return row | {name: standard_chat(row[name]) for name in CHAT_COLUMNS if is_chat(row.get(name))}
 
 
-def is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> TypeGuard[list[Any]]:
     return (
         isinstance(value, list | tuple)
         and bool(value)
@@ -105,7 +105,7 @@ def assistant_spans(
     processing_class: Any, messages: Chat, first: int = 0, **options: Any
 ) -> tuple[str, list[tuple[int, int]]]:
     """The chat's text, and where in it the assistant's turns from message `first` on start and end."""
-    render = partial(render_chat, processing_class, **options)
+    render: Render = partial(render_chat, processing_class, **options)
     text, roles = render(messages), [message["role"] for message in messages]
     if "gpt" in roles:
         _warn_of_roles()

@@ -259,3 +259,10 @@ def test_the_model_settles_whether_a_rows_images_are_joined_or_stacked(frames, j
 def test_a_faulty_row_is_named_and_explained(row, message):
     with pytest.raises(DataError, match=message):
         CausalLMCollator(multimodal.llava_processor())([ROWS[0], row])
+
+
+def test_a_model_that_attends_to_its_images_needs_one_in_every_row():
+    sees = {"input_ids": [[3, 4]], "cross_attention_mask": torch.ones(1, 2, 1, 4)}
+    assert CausalLMCollator(max_length=1)([sees, sees])["cross_attention_mask"].shape == (2, 1, 1, 4)
+    with pytest.raises(DataError, match=r"Row 1 .* has no image, but other rows do"):
+        CausalLMCollator()([sees, {"input_ids": [3]}])
