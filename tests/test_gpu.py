@@ -1,24 +1,32 @@
 """What only a GPU can show. Each trainer's gradient there is compared with its own on the CPU."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
-from accelerate.state import AcceleratorState
+from transformers.utils import is_flash_attn_2_available
 
 from trainersmith import CausalLMArguments, CausalLMTrainer
 from trainersmith.core.scoring.scorer import Scorer
+from trainersmith.core.shortcuts import packing
 
 import jobs
 import tiny
+from accelerator import runs
+from accelerator.runs import afresh
 from swaps import JOBS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 every_trainer = pytest.mark.parametrize("job", JOBS, ids=lambda job: job.name)
 ON_GPU = {"use_cpu": False}
-
-
-def afresh():
-    """Accelerate keeps one device and one precision for the whole process."""
-    AcceleratorState._reset_state(reset_partial_state=True)
+PRECISIONS = [("bf16", 0.1), ("fp16", 0.02)]
+needs_flash = pytest.mark.skipif(not is_flash_attn_2_available(), reason="needs the flash-attn package")
+needs_ampere = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0), reason="needs compute capability 8.0"
+)
+every_kernel = pytest.mark.parametrize(
+    "attention", [pytest.param("sdpa", marks=needs_ampere), pytest.param("flash_attention_2", marks=needs_flash)]
+)
 
 
 def gradient(job, **settings):
@@ -53,7 +61,7 @@ def test_mixed_precision_trains_evaluates_and_resumes(job, precision):
     assert abs(whole.evaluate()["eval_loss"]) < torch.inf
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.1), ("fp16", 0.02)])
+@pytest.mark.parametrize(("precision", "tolerance"), PRECISIONS)
 def test_the_fast_path_agrees_with_single_precision(precision, tolerance):
     def trained(**settings):
         afresh()
@@ -80,3 +88,42 @@ def test_the_chunked_head_needs_a_fraction_of_the_logits_memory():
 
     assert results[None][0] < 0.4 * ids.numel() * 2**17 * 4
     tiny.assert_same_gradient(results[None][1], results["it is the twin"][1], 1e-3)
+
+
+@every_kernel
+@pytest.mark.parametrize("work", runs.WORK)
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), PRECISIONS)
+def test_variable_length_attention_gives_what_each_row_gives(attention, work, checkpointing, precision, tolerance):
+    settings = ON_GPU | {precision: True, "activation_checkpointing": checkpointing}
+    report = runs.assert_as_each_row_alone(work, attention, settings, tolerance)
+    assert report["varlen_attention"] and report["shared_prompt"].on == (work == "pairs")
+
+
+@every_kernel
+def test_grpo_shares_its_prompts_through_variable_length_attention(attention):
+    report = runs.assert_grpo_as_plain(attention, ON_GPU | {"bf16": True}, 0.1)
+    assert report["varlen_attention"] and report["shared_prompt"]
+
+
+def test_flex_attention_gives_what_each_row_gives(monkeypatch):
+    monkeypatch.setitem(packing.CALL_COST, "cuda", 2)
+    report = runs.assert_as_each_row_alone("rows", "flex_attention", ON_GPU, 1e-2)
+    assert "Rows of similar length run together" in report["packing"].reason
+
+
+@contextmanager
+def forbidding_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_flash] * (name == "FlashAttention")) for name in runs.NEVER_WAIT]
+)
+def test_no_micro_batch_waits_for_the_gpu(name):
+    moved = runs.train_watched(runs.NEVER_WAIT[name](ON_GPU | {"bf16": True}), forbidding_waits)
+    assert 0 < sum(step.abs().sum() for step in moved.values()) < torch.inf

@@ -68,7 +68,6 @@ class Shortcuts:
     paths: FastPaths
     model: nn.Module
     real: Tensor | None = None
-    mask: Tensor | None = None
     reads_tokens_only: bool = False
     observer: Callable[[Callable[..., Any], dict[str, Any]], Any] | None = None
     calls: Counter[nn.Module] = field(default_factory=Counter)

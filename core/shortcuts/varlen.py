@@ -26,13 +26,17 @@ VARLEN_DTYPES = {torch.bfloat16, torch.float16}
 
 
 class Spans:
-    """Where each segment's queries and keys begin, as these kernels take it."""
+    """
+    Attributes:
+        layout: Where each segment's queries begin, where its keys do, and the most of each in one segment.
+        keys: Where those keys are in the pack. None if no prompt is shared.
+    """
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
         keys = pack.keys()
         sizes = pack.sizes, [len(each) for each in keys]
-        self.starts = [sent(torch.tensor([0, *accumulate(each)], dtype=torch.int32), device) for each in sizes]
-        self.longest = [max(each) for each in sizes]
+        starts = [sent(torch.tensor([0, *accumulate(each)], dtype=torch.int32), device) for each in sizes]
+        self.layout = starts[0], starts[1], max(sizes[0]), max(sizes[1])
         self.keys = None if sizes[0] == sizes[1] else sent(torch.cat(keys), device)
 
 
@@ -73,8 +77,9 @@ def attend(spans: Spans, repeats: int, query: Tensor, key: Tensor, value: Tensor
     dtype = attention_dtype(query)
     q, k, v = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
     q, k, v = q.contiguous(), _with_parents(k, spans.keys).contiguous(), _with_parents(v, spans.keys).contiguous()
-    grouped = {"enable_gqa": True} if k.shape[1] != q.shape[1] else {}
-    output: Any = varlen_attn(q, k, v, *spans.starts, *spans.longest, scale=scale, window_size=(-1, 0), **grouped)
+    # Passed only where it is needed, so that a torch without this keyword still serves the other models.
+    grouped: dict[str, Any] = {"enable_gqa": True} if k.shape[1] != q.shape[1] else {}
+    output: Any = varlen_attn(q, k, v, *spans.layout, scale=scale, window_size=(-1, 0), **grouped)
     attended: Tensor = output[None].transpose(1, 2)
     return attended
 
@@ -118,7 +123,7 @@ def run_with_flash_attention(packed: Call, pack: Pack) -> Any:
     names = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
     # Even with no shared prompt there is a cache, or transformers would wait for the device to search the positions.
     cache = _ParentKeys(spans.keys)
-    output = cache.run(packed, **dict(zip(names, [*spans.starts, *spans.longest], strict=True)))
+    output = cache.run(packed, **dict(zip(names, spans.layout, strict=True)))
     if spans.keys is not None and not cache.was_used:
         raise Unsupported(f"{type(packed.backbone).__name__} doesn't give its layers the cache")
     return output

@@ -58,7 +58,7 @@ def waits():
 
 def _wait():
     frame = sys._getframe()
-    while frame.f_code.co_filename == __file__ or "/torch/" in frame.f_code.co_filename:
+    while (file := frame.f_code.co_filename) == __file__ or "/torch/" in file or file.endswith("core/devices.py"):
         frame = frame.f_back
     for found in _waits:
         found[f"{frame.f_code.co_filename}:{frame.f_lineno}"] += 1
