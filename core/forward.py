@@ -90,8 +90,10 @@ def _parameters(forward: Callable[..., Any], is_method: bool) -> Mapping[str, in
 
 
 def is_encoder_decoder(module: Any) -> bool:
-    """Whether the module's config says so, or its forward names `decoder_input_ids`."""
+    """Whether the module's config says so, or a forward of the user's own names `decoder_input_ids`."""
     stated = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+    if type(module).__module__.startswith("transformers."):
+        return bool(stated)  # BLIP-2 names that argument whatever its language model is.
     return bool(stated) or "decoder_input_ids" in inspect.signature(module.forward).parameters
 
 

@@ -319,6 +319,18 @@ def embeds(lm, **settings):
     return ts.EmbedsTrainer(model, args, **data(rows), processing_class=tiny.tokenizer(), prompt_encoder=projector())
 
 
+def embeds_slots(lm, **settings):
+    """In order, each process's first batch lacks a slot that the other's has. Two slots share an encoder."""
+    names = ["a", "a", "b", "c"]
+    rows = [
+        row | {"prompt": f"{row['prompt']}<embeds:{names[i % 4]}>", names[i % 4]: vectors(1 + i % 3, 9, 5)[:, i]}
+        for i, row in enumerate(pairs())
+    ]
+    encoders = {"a": projector(), **dict.fromkeys("bc", projector())}
+    args = arguments(ts.EmbedsArguments, train_sampling_strategy="sequential", **settings)
+    return ts.EmbedsTrainer(lm(), args, **data(rows), processing_class=tiny.tokenizer(), prompt_encoder=encoders)
+
+
 def with_set_completions(trainer_class):
     """Each completion is the greedy one, cut and ended according to its row's place among all processes."""
 

@@ -65,7 +65,7 @@ class Sequences:
         inputs |= {name: value for name, value in savings.items() if name in self._stock_arguments}
         self._announce(whole.conditions, chosen)
         if self.cached is not None:
-            self.cached.next_step(None if self.encoder_decoder else real, None, parents)
+            self.cached.next_step(None if self.encoder_decoder else real, parents)
         logits = recipe_of(read_logits(self.module(**inputs)))
         places = torch.arange(1, len(rows) + 1)[:, None] * logits.positions[1] + columns
         return logits.rows(places.flatten()).view(*places.shape, -1)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...collators.media import PER_TOKEN
 from ...errors import ModelError
 from ...losses.term import IGNORE_INDEX
 from ..batches import part_sizes
@@ -176,7 +177,7 @@ def _moved_left(inputs: Mapping[str, Any], mask: Tensor) -> tuple[dict[str, Any]
         if is_per_token and name in ("input_ids", "attention_mask"):
             # These are moved on the host, where the shortcuts will read them.
             moved[name] = sent(on_host(value)[rows, kept], value.device)
-        elif is_per_token or name == "inputs_embeds":
+        elif is_per_token or (name in ("inputs_embeds", *PER_TOKEN) and value is not None):
             moved[name] = value[sent(rows, value.device), sent(kept, value.device)]
     if "labels" in moved:
         moved["labels"] = moved["labels"].masked_fill(sent(~real, moved["labels"].device), IGNORE_INDEX)

@@ -46,7 +46,7 @@ class Cached(Shortcuts):
     def lookahead(self) -> Lookahead:
         return Lookahead(self.paths.report, self.paths.fused)
 
-    def next_step(self, real: Tensor | None, mask: Tensor | None, parents: Tensor | None) -> None:
+    def next_step(self, real: Tensor | None, parents: Tensor | None) -> None:
         """Call this before each forward pass."""
         self.real, self.parents = real, parents
         self.calls.clear()

@@ -22,6 +22,7 @@ LANGUAGE = [
     "causal_lm_step_term",
     "wrapped_lm",
     "embeds",
+    "embeds_slots",
     "grpo",
     "grpo_own_loss",
     "embeds_grpo",
