@@ -72,7 +72,7 @@ def _read(name: str, value: Any, index: int) -> Tensor:
         raise RowError(
             f"has {name} of shape {tuple(items.shape)}. Give one vector or (n, d), or pictures in a named slot.", index
         )
-    items = torch.atleast_2d(items)
+    items = items[None] if items.dim() == 1 else items
     if not items.isfinite().all():
         place = f"{'vector' if items.dim() == 2 else 'picture'} {int((~items.isfinite()).nonzero()[0, 0])}"
         raise RowError(f"has NaN or infinity in {place} of {name}. Drop it or use nan_to_num.", index)

@@ -41,7 +41,8 @@ class SlottedPrompt(NamedTuple):
 def as_prompt_and_completion(given: Mapping[str, Any]) -> dict[str, Any]:
     """The row with its chats in the standard form, and `messages` divided after the user's last turn."""
     row = with_standard_chats(given)
-    if is_chat(messages := row.get("messages")) and not row.get("prompt") and row.get("completion") is None:
+    messages: Any = row.get("messages")
+    if is_chat(messages) and not row.get("prompt") and row.get("completion") is None:
         asked = [turn + 1 for turn, message in enumerate(messages) if message["role"] == "user"]
         end = asked[-1] if asked and messages[-1]["role"] == "assistant" else len(messages)
         row |= {"prompt": messages[:end], "completion": messages[end:] or None}

@@ -6,6 +6,7 @@ with the ids that the embeddings came from, and its table's output is replaced b
 """
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import MethodType
@@ -18,6 +19,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import ModelError, SettingError
+
+logger = logging.getLogger(__name__)
 
 MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features")
 
@@ -154,13 +157,18 @@ def _holders(lm: Any) -> list[PreTrainedModel]:
     return [each for each in lm.modules() if isinstance(each, PreTrainedModel) and table in each.modules()]
 
 
+def _has_stock_forward(model: nn.Module) -> bool:
+    """FSDP gives a model a class of its own, so it is the class that defines the forward that counts."""
+    return next(cls for cls in type(model).__mro__ if "forward" in vars(cls)).__module__.startswith("transformers")
+
+
 def _is_through_ids(forward: Any) -> bool:
     return isinstance(forward, ThroughIds)
 
 
 def _probe(lm: Any) -> None:
     # A forward of the user's own isn't probed: what it makes of embeddings is what they meant.
-    stock = [each for each in _holders(lm) if type(each).__module__.startswith("transformers")]
+    stock = [each for each in _holders(lm) if _has_stock_forward(each)]
     table = lm.get_input_embeddings()
     # The innermost comes first. The fast paths rearrange that model's tokens, but not embeddings held outside it.
     attempts = (_is_mended(stock[0], inner, table) for inner in reversed(stock))
@@ -194,7 +202,11 @@ def _needs_no_ids(model: nn.Module, table: nn.Module) -> bool:
     with _probing(model) as tables_read:
         try:
             expected, expected_tables = run(input_ids=ids), set(tables_read)
-        except Exception:  # a model may refuse so short a row with an error of any type
+        except Exception as error:  # a model may refuse so short a row with an error of any type
+            logger.warning(
+                f"{type(model).__name__} failed on a probe of six tokens ({error!r:.200}). Text given to it as "
+                "inputs_embeds is taken to mean what it does as input_ids, which you should check."
+            )
             return True
         tables_read.clear()
         try:

@@ -47,7 +47,7 @@ def _by_token(name: str, batch: Mapping[str, Any], ids: Tensor) -> Tensor:
     """A column that is aligned with `prompt_ids`, for `ids` instead. Vectors get 0, as text does."""
     values, tokens, real = (batch[column].to(ids.device) for column in (name, "prompt_ids", "prompt_mask"))
     if values.shape == tokens.shape:
-        by_id = values.new_zeros(int(torch.maximum(ids.max(), tokens.max())) + 2)
+        by_id: Tensor = values.new_zeros(int(torch.maximum(ids.max(), tokens.max())) + 2)
         by_id[tokens[real.bool()]] = values[real.bool()]
         if torch.equal(by_id[tokens] * real, values * real):
             return by_id[ids]

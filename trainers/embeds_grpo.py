@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
             if given.get(name):
                 raise SettingError(f"{name}= works on token ids, so it would lose the prompts' vectors. Leave it out.")
         if isinstance(given["model"], str | Path):
-            given = with_model_loaded(given, prompt_encoder)
+            given = with_model_loaded(given, cast(Any, prompt_encoder))
         model = given["model"]
         check_policy(model.lm if isinstance(model, PromptedLM) else model, "inputs_embeds")
         model = given["model"] = as_prompted(model, prompt_encoder)
@@ -80,7 +80,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
     def _collate(self, rows: list[Any]) -> dict[str, Any]:
         rows = [as_row(row, place) for place, row in enumerate(rows)]
         rows = [{name: value for name, value in row.items() if name not in ("completion", ROW_NUMBER)} for row in rows]
-        if options := self.chat_template_kwargs:
+        if options := dict(cast(Any, self.chat_template_kwargs)):
             rows = [row | {"chat_template_kwargs": options | template_options(row)} for row in rows]
         return self._collator(rows)
 

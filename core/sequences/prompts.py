@@ -132,7 +132,8 @@ class PromptEmbedder:
     def begin_training(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
         """Find faulty rows and a data set without any vectors, unless `dataset` is None."""
         self._record_override()
-        encoder, batches, filled = unwrap(self.model).prompt_encoder, 0, set()
+        encoder: Any = unwrap(self.model).prompt_encoder
+        batches, filled = 0, set()
         with seeded(0, self.accelerator.device):
             for _, rows in numbered_chunks(dataset, limit=_ROWS_CHECKED_BEFORE_TRAINING):
                 batch = collate(rows)

@@ -139,6 +139,13 @@ def test_a_second_table_that_starts_at_zero_trains():
     tiny.assert_same_gradient(tiny.trained_gradient(supervised(model)), expected)
 
 
+def test_a_probe_that_cannot_run_says_so(caplog):
+    model = prompted("mvp")
+    model.lm.register_forward_pre_hook(lambda *_: 1 / 0)
+    model.embed_prompt(EmbedsCollator(TOKENIZER)(rows()))
+    assert "MvpForCausalLM failed on a probe" in caplog.text
+
+
 def test_what_cannot_be_made_right_is_refused():
     with pytest.raises(ModelError, match="CpmAntForCausalLM can't be prompted with vectors"):
         supervised(prompted("cpmant")).train()
