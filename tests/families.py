@@ -56,7 +56,6 @@ SETTINGS = {
     "qwen4_exp_text": {"ple_layer_ids": [1], "ple_embed_dim": 16, "ngram_vocab_size_base": 50, "hc_lowrank": 8}
     | {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 32}
     | {"indexer_compress_ratio": 2, "split_ngram_parts": 1},
-    "gemma4": {"image_token_id": 40, "video_token_id": 41, "audio_token_id": 42},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "mamba2": {"num_heads": 4},
