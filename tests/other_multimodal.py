@@ -137,3 +137,25 @@ def qwen2_audio():
         audio_token_index=processor.audio_token_id,
     )
     return _seeded(tf.Qwen2AudioForConditionalGeneration, config), processor
+
+
+def mllama():
+    """Reads its images through cross-attention, with a mask that has an entry for each token."""
+    tokenizer = _tokenizer("<|python_tag|>", image_token="<|image|>")
+    images = tf.MllamaImageProcessorPil(size=SQUARE)
+    processor = tf.MllamaProcessor(images, tokenizer, multimodal.chat_template("<|image|>"))
+    sizes = {"hidden_size": 16, "intermediate_size": 16}
+    text = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "cross_attention_layers": [1]}
+    text |= {"vocab_size": len(tokenizer), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+    vision = {"num_hidden_layers": 1, "num_global_layers": 1, "attention_heads": 2, "image_size": 8, "patch_size": 4}
+    vision |= {"vision_output_dim": 32, "intermediate_layers_indices": [0]}
+    config = tf.MllamaConfig(
+        text_config=sizes | text | {"initializer_range": 0.3},
+        vision_config=sizes | vision,
+        image_token_index=processor.image_token_id,
+    )
+    model = _seeded(tf.MllamaForConditionalGeneration, config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_gate"):
+            torch.nn.init.ones_(parameter)  # They start closed.
+    return model, processor

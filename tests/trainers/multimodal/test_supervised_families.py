@@ -55,3 +55,25 @@ def test_a_step_has_the_gradient_of_the_rows_one_at_a_time(family):
     trainer = CausalLMTrainer(model=model, args=tiny.arguments(), train_dataset=rows, processing_class=processor)
 
     tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "mllama"])
+def test_pairs_have_the_gradient_of_the_rows_one_at_a_time(family):
+    model, processor = getattr(other_multimodal, family)()
+    rows = [row | {"images": row["images"] or [picture(3)]} for row in rows_for(family)]
+    rows = [{"chosen": row.pop("completion"), "rejected": "no", **row} for row in rows]
+
+    def log_prob(model, row, side):
+        inputs, start = processed(processor, row, row[side]), processed(processor, row)["input_ids"].shape[1]
+        logits, labels = model(**inputs).logits[0, start - 1 : -1], inputs["input_ids"][0, start:]
+        return -torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+
+    def margin(outputs, batch):
+        return outputs.rejected.log_probs.sum(1) - outputs.chosen.log_probs.sum(1)
+
+    expected = tiny.gradient_of(
+        lambda copy: sum(log_prob(copy, row, "rejected") - log_prob(copy, row, "chosen") for row in rows) / 3, model
+    )
+    trainer = CausalLMTrainer(model, tiny.arguments(), train_dataset=rows, processing_class=processor, loss=margin)
+
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected, tolerance=1e-3)
