@@ -18,6 +18,7 @@ nav:
       - TaskTrainer: tasks.md
   - Guides:
       - Writing a loss: losses.md
+      - Images and audio: multimodal.md
       - Recipes: recipes.md
       - Data files: files.md
       - Anomalies in tables: tables.md
@@ -25,6 +26,7 @@ nav:
       - Several processes: distributed.md
       - Errors: errors.md
   - Fast paths: fast-paths.md
+  - On a GPU: gpu.md
   - Benchmarks: benchmarks.md
   - Reference: reference.md
   - Contributing: contributing.md
