@@ -51,7 +51,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
             if given.get(name):
                 raise SettingError(f"{name}= works on token ids, so it would lose the prompts' vectors. Leave it out.")
         if isinstance(given["model"], str | Path):
-            given = with_model_loaded(given, cast(Any, prompt_encoder))
+            given = with_model_loaded(given, prompt_encoder)
         model = given["model"]
         check_policy(model.lm if isinstance(model, PromptedLM) else model, "inputs_embeds")
         model = given["model"] = as_prompted(model, prompt_encoder)

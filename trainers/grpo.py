@@ -16,7 +16,7 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 from ..core.batches import count_rows, runs_of_equal, take_rows
 from ..core.forward import model_name
 from ..core.modes import evaluating
-from ..core.prompting.media import model_inputs
+from ..core.prompting.media import model_inputs, named_conditions
 from ..core.prompting.openings import prompt_for
 from ..core.rollouts.advantages import own_advantages, weighted_rewards
 from ..core.rollouts.conditions import Conditions, condition_columns, read_conditions
@@ -26,7 +26,7 @@ from ..core.rollouts.outputs import PolicyOutputs, for_loss
 from ..core.rollouts.policy import check_policy, why_trl_cannot_run
 from ..core.rollouts.reference import check_independent
 from ..core.rollouts.reference_state import ReferenceFile, prepare_reference
-from ..core.rollouts.rows import Prompts, completion_ids, left_padded_prompts
+from ..core.rollouts.rows import ROW_NUMBER, Prompts, completion_ids, left_padded_prompts
 from ..core.rollouts.scores import Scores, Sequences
 from ..core.sampling.tokens import Completions, generate_tokens, with_model_defaults
 from ..core.scoring.scorer import Scorer
@@ -39,6 +39,7 @@ from ..core.upstream.grpo import HookedGRPOTrainer
 from ..errors import DataError, SettingError
 from ..losses.base import Batch, LossFunction
 from ..losses.term import Terms
+from ..models.prompt_slots import by_slot
 
 # A `training_args.bin` of format version 1 names this module as the home of `CustomGRPOConfig`.
 sys.modules[f"{__name__}.config"] = sys.modules[__name__]
@@ -242,6 +243,12 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
     def _language_model(self, model: nn.Module) -> nn.Module:
         """The part of the policy that continues a prompt."""
         return model
+
+    @property
+    def _extra_columns(self) -> tuple[str, ...]:  # type: ignore[override]
+        """What `remove_unused_columns` must leave, because it is part of a prompt."""
+        slots = by_slot(getattr(unwrap(self.model), "prompt_encoder", None)) or ()
+        return "prompt_embeds", "audio", "sampling_rate", ROW_NUMBER, *named_conditions(self.model), *slots
 
     def _read_conditions(self, prompts: Prompts) -> Conditions | None:
         model, feature = unwrap(self.model), self._feature_for_token_ids

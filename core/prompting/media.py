@@ -1,5 +1,6 @@
 """Which of a batch's columns condition a prompt, and which part of them belongs to each row."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -46,11 +47,20 @@ def named_conditions(model: nn.Module) -> set[str]:
     return (names | adapter_arguments(model)) - NO_CONDITIONS
 
 
+def own_conditions(model: nn.Module) -> set[str]:
+    """Those of `named_conditions` that the user added, and that therefore don't describe token ids or images."""
+    module = own_module(model)
+    parents = [each for each in type(module).__mro__ if each.__module__.startswith("transformers.")][:1]
+    classes = [*parents, *(type(each) for each in transformers_models(module) if each is not module)]
+    stock = {name for each in classes for name in inspect.signature(each.forward).parameters}
+    return named_conditions(model) - stock - {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
+
+
 def model_inputs(batch: Batch, model: nn.Module) -> dict[str, Any]:
     """The prompts in a batch that also holds a data set's columns, as lists."""
     names = {"input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", *named_conditions(model)}
-    ready = {name for name in names & batch.keys() if isinstance(batch[name], Tensor) or part_sizes(batch, name)}
-    return {name: value for name, value in batch.items() if name in ready or name == SIZES}
+    ready = {name for name in names & batch.keys() if isinstance(batch[name], Tensor)}
+    return {name: value for name, value in batch.items() if name in {*ready, SIZES} or part_sizes(batch, name)}
 
 
 def placeholder_ids(model: nn.Module) -> dict[str, int]:

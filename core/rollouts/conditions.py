@@ -1,5 +1,6 @@
 """What conditions a round's prompts besides their text: images, audio, and any column that the forward names."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 from ...collators.causal_lm import CausalLMCollator
 from ...collators.columns import SIZES, RowError
 from ...collators.encoder_decoder import EncoderDecoderCollator
-from ...collators.media import MEDIA_COLUMNS, as_parts, columns_read, with_media
+from ...collators.media import MEDIA_COLUMNS, as_parts, columns_read, is_processor, with_media
 from ...errors import DataError
-from ..batches import take_rows
+from ..batches import is_same, runs_of_equal, take_rows
 from ..forward import is_encoder_decoder
 from ..prompting.media import for_model, named_conditions, require_media_is_read, with_sizes
 from ..prompting.prompt import DECODER_IDS, Prompt
@@ -92,7 +93,9 @@ def read_conditions(
         (EncoderDecoderCollator if is_encoder_decoder(model) else CausalLMCollator)(processing_class), model
     )
     try:
-        batch = collator([{name: row.get(name) for name in ("prompt", *names)} | dict(options) for row in rows])
+        batch = collator(
+            [{name: row.get(name) for name in ("prompt", "sampling_rate", *names)} | dict(options) for row in rows]
+        )
     except RowError as error:
         raise DataError(f"The prompt in {prompts.describe(firsts[error.row or 0])} {error.problem}") from None
     kept = {SIZES, *_TOKENS, *named_conditions(model)}
@@ -109,6 +112,19 @@ def without_images(rows: Sequence[Mapping[str, Any]], processor: Any) -> tuple[l
     hidden = [{name: value for name, value in row.items() if name not in ("image", "images")} for row in rows]
     images = [[row["image"]] if row.get("image") is not None else row.get("images") for row in rows]
     for row, given in zip(hidden, rows, strict=True):
-        if processor and given.keys() - row.keys() and isinstance(row["prompt"], list):
+        if is_processor(processor) and given.keys() - row.keys() and isinstance(row["prompt"], list):
             row["prompt"] = list(map(as_parts, with_media(processor, row["prompt"], {**given, "audio": None})))
     return hidden, [[] if own is None else list(own) for own in images]
+
+
+def as_rewritten(prompts: Prompts, given: list[Any], processor: Any) -> Prompts | None:
+    """The rows with the prompts that TRL is about to tokenize, or None if no override has changed those."""
+    shown, _ = without_images(prompts.rows, processor)
+    if is_same(given, [row["prompt"] for row in shown]):
+        return None
+    rewritten = copy.copy(prompts)
+    # A chat holds its images by now.
+    sources = [own if isinstance(own["prompt"], list) else row for own, row in zip(shown, prompts.rows, strict=True)]
+    rewritten.rows = [row | {"prompt": prompt} for row, prompt in zip(sources, given, strict=True)]
+    rewritten.groups = runs_of_equal(list(zip(prompts.groups, rewritten.rows, strict=True)))
+    return rewritten

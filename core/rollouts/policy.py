@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from ...errors import ModelError, SettingError
 from ...models.adapter_config import checked_adapter_settings
+from ...models.prompt_slots import Encoders
 from ...models.prompted_files import MANIFEST
 from ...models.prompted_lm import PromptedLM
 from ..forward import is_encoder_decoder, model_name
@@ -53,7 +54,7 @@ def why_trl_cannot_run(model: Any, peft_config: Any = None) -> str | None:
     return "it is an encoder-decoder" if is_encoder_decoder(model) else why_not_stock(model)
 
 
-def with_model_loaded(given: dict[str, Any], prompt_encoder: nn.Module | None) -> dict[str, Any]:
+def with_model_loaded(given: dict[str, Any], prompt_encoder: Encoders | None) -> dict[str, Any]:
     """The trainer's arguments, with the model that they name and, unless they have one, its tokenizer."""
     name, config = str(given["model"]), given.get("args")
     trust = {"trust_remote_code": getattr(config, "trust_remote_code", False)}

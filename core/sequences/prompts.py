@@ -26,6 +26,7 @@ from ...models.prompted_lm import PromptedLM, left_padded
 from ..checkpoints.run_folder import final_path
 from ..checks.rows import numbered_chunks
 from ..positions import context_length
+from ..prompting.media import own_conditions
 from ..randomness import seeded
 from ..upstream.engine import is_engine_hook, shards_parameters, unwrap
 from ..upstream.models import hooks_of
@@ -109,7 +110,10 @@ class PromptEmbedder:
         if self._is_default and not media:
             _warn_of_unread_media(batch)
         sizes = {SIZES: batch[SIZES]} if media and SIZES in batch else {}
-        return {"inputs_embeds": embeds, "attention_mask": mask, **media, **sizes}
+        named = {
+            name: batch[name] for name in own_conditions(model.lm) & batch.keys() if f"{name}_position" not in batch
+        }
+        return {"inputs_embeds": embeds, "attention_mask": mask, **named, **media, **sizes}
 
     def collator(self, tokenizer: Any, max_length: int | None = None) -> EmbedsCollator:
         """A collator that knows the width of the vectors that this model takes."""

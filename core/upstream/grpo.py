@@ -24,13 +24,13 @@ from ..checks.launch import refuse_fsdp1
 from ..forward import transformers_models
 from ..loading.frames import as_rows
 from ..modes import evaluating, without_dropout
-from ..rollouts.conditions import Conditions, without_images
+from ..rollouts.conditions import Conditions, as_rewritten, without_images
 from ..rollouts.cycle import MicroBatch, Round, load_cycle, optimizer_steps, save_cycle, with_groups_together
 from ..rollouts.evaluation import RolloutEvaluation
 from ..rollouts.gap import GapMonitor
 from ..rollouts.outputs import PolicyOutputs
 from ..rollouts.reference import FrozenPolicy
-from ..rollouts.rows import ROW_NUMBER, NumberedRows, PromptOrder, Prompts, check_rewards, check_sizes, dataset_for_trl
+from ..rollouts.rows import NumberedRows, PromptOrder, Prompts, check_rewards, check_sizes, dataset_for_trl
 from ..rollouts.scores import Scores, Sequences
 from ..rollouts.stops import STOPPED, with_stops_marked
 from ..sampling.tokens import Completions
@@ -47,6 +47,8 @@ from .stand_ins import (
 )
 from .trainer import HookedTrainer
 
+_FEATURES_FOR_TOKEN_IDS = "tools environment_factories rollout_func use_vllm use_transformers_continuous_batching"
+
 
 class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     """The parent of the GRPO trainers. It builds no reference, which TRL would reload by name."""
@@ -58,7 +60,6 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     _buffered_inputs: Any
     _logs: Any
     _step: int
-    _extra_columns = ("prompt_embeds", ROW_NUMBER)
     _round: Round | None = None
     """The round of generation that the rows being scored come from."""
     _training_round: Round | None = None
@@ -147,14 +148,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     @property
     def _feature_for_token_ids(self) -> str | None:
         """A feature in use with which TRL generates by itself. It then reads the images too, and nothing else."""
-        features = (
-            "tools",
-            "environment_factories",
-            "rollout_func",
-            "use_vllm",
-            "use_transformers_continuous_batching",
-        )
-        return next((name for name in features if getattr(self, name)), None)
+        return next((name for name in _FEATURES_FOR_TOKEN_IDS.split() if getattr(self, name)), None)
 
     @contextmanager
     def _gathered_for_generation(self) -> Iterator[bool]:
@@ -234,10 +228,9 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
             current.rewards = calculate(current.prompts.rows, *args, **kwargs)
             return current.rewards
 
-        stand_ins = {"_calculate_rewards": noting_rewards} | (
-            {"eos_token_ids": [*self.eos_token_ids, STOPPED]} if self._stop_strings else {}
-        )
-        with without_checkpointing_switches(self.model), temporarily(self, **stand_ins):
+        ends = [*self.eos_token_ids, STOPPED] if self._stop_strings else self.eos_token_ids
+        stand_ins = temporarily(self, _calculate_rewards=noting_rewards, eos_token_ids=ends)
+        with without_checkpointing_switches(self.model), stand_ins:
             output = current.marked(super()._generate_and_score_completions(self._rows_for_trl(current)))
         if self._evaluation is not None:
             self._evaluation.mask_repeats(output, self.accelerator.gather)
@@ -255,14 +248,18 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     def _rows_for_trl(self, current: Round) -> list[dict[str, Any]]:
         if self._feature_for_token_ids:
             return current.prompts.rows
-        rows, images = without_images(
-            current.prompts.rows, self.processing_class if current.conditions and self._is_vlm else None
-        )
+        rows, images = without_images(current.prompts.rows, current.conditions and self.processing_class)
         if self._is_vlm and self.log_completions and self.log_multimodal and any(images := gather_object(images)):
             self._logs["images"].extend(images)
         return rows
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        if (
+            (current := self._round)
+            and current.conditions
+            and (rewritten := as_rewritten(current.prompts, prompts, self.processing_class))
+        ):
+            current.conditions, current.prompts.groups = self._read_conditions(rewritten), rewritten.groups
         ids = self._round and self._prompt_ids(self._round.prompts)
         return super()._tokenize_prompts(prompts) if ids is None else (ids, None, {})
 
