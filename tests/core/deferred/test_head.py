@@ -137,18 +137,23 @@ def test_a_compiled_head_makes_no_wide_copy_of_a_chunk(cap, device, monkeypatch)
     hidden, weight = (torch.randn(n, HIDDEN, device=device).bfloat16().requires_grad_() for n in (rows, VOCAB))
     linear, labels = LinearHead(weight, None, torch.bfloat16, cap=cap), torch.randint(VOCAB, [rows], device=device)
 
-    def chunks_allocated(linear):
+    def step(linear):
+        values = linear.statistics(hidden, labels, ["entropy"])
+        (values["log_probs"] + values["entropy"]).sum().backward()
+
+    def chunks_allocated(work, *arguments):
         """Each allocation of at least a chunk, in bytes for each logit."""
         # The first run may compile.
         for _ in range(2):
             with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-                values = linear.statistics(hidden, labels, ["entropy"])
-                (values["log_probs"] + values["entropy"]).sum().backward()
+                work(*arguments)
         events = trace.profiler.kineto_results.events()
         return [size for event in events if (size := event.nbytes() // (rows * VOCAB)) >= 2]
 
-    assert 4 in chunks_allocated(linear)
-    assert chunks_allocated(replace(linear, fused=True)) == [2]
+    # On a CPU without bf16 arithmetic, the matrix product has a wide buffer of its own.
+    product = chunks_allocated(linear.product, hidden)
+    assert chunks_allocated(step, linear).count(4) > product.count(4)
+    assert chunks_allocated(step, replace(linear, fused=True)) == product
 
 
 @pytest.mark.parametrize(("memory", "rows"), [(2**36, 2**12), (2**37, 2**13), (2**30, 2**9)])
