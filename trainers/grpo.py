@@ -23,7 +23,7 @@ from ..core.rollouts.conditions import Conditions, condition_columns, read_condi
 from ..core.rollouts.cycle import MicroBatch
 from ..core.rollouts.objective import PolicyObjective, check_cycle
 from ..core.rollouts.outputs import PolicyOutputs, for_loss
-from ..core.rollouts.policy import check_policy, why_trl_cannot_run
+from ..core.rollouts.policy import check_policy, is_for_audio, why_trl_cannot_run, with_model_loaded
 from ..core.rollouts.reference import check_independent
 from ..core.rollouts.reference_state import ReferenceFile, prepare_reference
 from ..core.rollouts.rows import ROW_NUMBER, Prompts, completion_ids, left_padded_prompts
@@ -104,6 +104,8 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         **kwargs: Any,
     ) -> None:
         given = by_name(GRPOTrainer.__init__, *args, **kwargs)
+        if isinstance(given["model"], str) and is_for_audio(given):
+            given = with_model_loaded(given)
         model = given["model"]
         if not isinstance(model, str):
             check_policy(model, self._prompt_argument, given.get("processing_class") is not None)
@@ -130,6 +132,9 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         if (ends := (config.generation_kwargs or {}).get("eos_token_id")) is not None:
             # Otherwise TRL would take the completions that these end for truncated ones.
             self.eos_token_ids = [ends] if isinstance(ends, int) else list(ends)
+        if hasattr(self, "generation_config"):
+            module = self._language_model(unwrap(self.model))
+            self.generation_config.stop_strings = with_model_defaults(self.generation_config, module).stop_strings
         self._sampled, self._synced = Completions([]), False
         self._reference_file, self._reference_is_checked = ReferenceFile(), False
         if self.beta:
@@ -325,9 +330,9 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     def _prompt_inputs(self, model: nn.Module, ids: list[list[int]], prompts: Prompts | None) -> dict[str, Tensor]:
         tokens = left_padded_prompts(model, ids, prompts, self._text_tokenizer.pad_token_id, self.args.device)
-        return self._conditioned(tokens, prompts.groups if prompts else [])
+        return self._conditioned(model, tokens, prompts.groups if prompts else [])
 
-    def _conditioned(self, tokens: dict[str, Tensor], groups: list[int]) -> dict[str, Any]:
+    def _conditioned(self, model: nn.Module, tokens: dict[str, Tensor], groups: list[int]) -> dict[str, Any]:
         if self._conditions is None:
             return tokens
         if len(groups) != len(tokens["input_ids"]):
@@ -335,7 +340,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
                 "These token ids aren't the trainer's current batch, so what conditions their prompts is unknown. In "
                 "an override, keep every column of the batch with its rows, and score the batch whole and in its order."
             )
-        return self._conditions.beside(tokens, groups)
+        return self._conditions.beside(tokens, groups, unwrap(model))
 
     # ---- Scoring ----
 
@@ -369,7 +374,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
     def _scoring_inputs(self, model: nn.Module, sequences: Sequences) -> tuple[dict[str, Any], Tensor | None]:
         """The model's inputs for prompts and completions together, and which rows have the same prompt."""
         module = unwrap(model)
-        given = self._conditioned(sequences.prompts, sequences.groups)
+        given = self._conditioned(module, sequences.prompts, sequences.groups)
         prompt = prompt_for(module, given, with_model_defaults(self.generation_config, module))
         groups = sequences.equal_prompts()
         if self._conditions is not None:

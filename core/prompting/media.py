@@ -13,11 +13,11 @@ from ...collators.columns import SIZES
 from ...collators.encoder_decoder import EncoderDecoderCollator
 from ...collators.media import MEDIA_COLUMNS, columns_read
 from ...collators.pairs import REJECTED
-from ...errors import DataError
+from ...errors import DataError, ModelError
 from ...losses.base import Batch
 from ..batches import part_sizes
 from ..devices import on_host
-from ..forward import adapter_arguments, forward_parameters, own_module, transformers_models
+from ..forward import adapter_arguments, forward_arguments, forward_parameters, own_module, transformers_models
 
 Collator = TypeVar("Collator", bound=CausalLMCollator | EncoderDecoderCollator)
 
@@ -31,7 +31,7 @@ NO_CONDITIONS = frozenset(
     {
         *("labels", "label", "shift_labels", "sample_weight", "token_weights", "completion_mask", "assistant_masks"),
         *("decoder_input_ids", "decoder_attention_mask", "decoder_position_ids", "num_items_in_batch", "truncated"),
-        "conversations",
+        *("conversations", "targets", "target_ids", "label_ids"),
         *("prompt", "completion", "text", "messages", "source", "target", "chosen", "rejected", *REJECTED.values()),
         *("tools", "chat_template_kwargs", "use_cache", "return_dict", "logits_to_keep"),
     }
@@ -51,14 +51,15 @@ def own_conditions(model: nn.Module) -> set[str]:
     """Those of `named_conditions` that the user added, and that therefore don't describe token ids or images."""
     module = own_module(model)
     parents = [each for each in type(module).__mro__ if each.__module__.startswith("transformers.")][:1]
-    classes = [*parents, *(type(each) for each in transformers_models(module) if each is not module)]
+    classes: list[Any] = [*parents, *(type(each) for each in transformers_models(module) if each is not module)]
     stock = {name for each in classes for name in inspect.signature(each.forward).parameters}
     return named_conditions(model) - stock - {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
 
 
 def model_inputs(batch: Batch, model: nn.Module) -> dict[str, Any]:
     """The prompts in a batch that also holds a data set's columns, as lists."""
-    names = {"input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids", *named_conditions(model)}
+    names = {"input_ids", "inputs_embeds", "attention_mask", "decoder_input_ids"}
+    names |= forward_arguments(model, batch).keys() - NO_CONDITIONS
     ready = {name for name in names & batch.keys() if isinstance(batch[name], Tensor)}
     return {name: value for name, value in batch.items() if name in {*ready, SIZES} or part_sizes(batch, name)}
 
@@ -90,6 +91,25 @@ def require_media_is_read(columns: Mapping[str, Any], model: nn.Module, processi
                 f"The rows have {name!r}, but processing_class is no processor for it, so the model would never "
                 "get it. Pass the model's AutoProcessor as processing_class, or remove the column."
             )
+
+
+def with_media_fitted(batch: Batch, model: nn.Module) -> Batch:
+    """The batch with features as the model's encoder takes them. It raises if they can't reach that encoder."""
+    if not (present := {kind: names[0] for kind, names in _COLUMNS_OF.items() if names[0] in batch}):
+        return batch
+    accepted = forward_arguments(model, batch).keys()
+    for kind, token in placeholder_ids(model).items():
+        is_lost = kind in present and accepted.isdisjoint((present[kind], *MEDIA_COLUMNS))
+        if is_lost and "input_ids" in batch and (on_host(batch["input_ids"]) == token).any():
+            raise ModelError(
+                f"The prompts have {kind} placeholders, but {type(own_module(model)).__name__}.forward doesn't take "
+                f"{present[kind]!r}, so they would stay empty. Add that argument, and pass it on."
+            )
+    # Whisper leaves it to its caller to match its precision. Ready features may be for the user's own layers.
+    hearing = next((each for each in transformers_models(model) if each.main_input_name == "input_features"), None)
+    if hearing is None or "audio" not in present or not ("audio" in batch or hearing is own_module(model)):
+        return batch
+    return {**batch, "input_features": batch["input_features"].to(hearing.dtype)}
 
 
 def with_sizes(batch: Batch, model: nn.Module) -> Batch:

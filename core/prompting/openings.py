@@ -21,7 +21,7 @@ def prompt_for(
 ) -> Prompt:
     """The prompts in `inputs`, padded on the left. `options` are the keywords for `generate`."""
     if not is_encoder_decoder(model):
-        return Prompt.of(inputs).padded("left")
+        return Prompt.of(inputs, model).padded("left")
     inputs = with_source_padded_right(inputs)
     return Prompt.of(
         inputs if DECODER_IDS in inputs else inputs | {DECODER_IDS: _opening(model, inputs, config, options)}

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from ...collators.columns import SIZES, Side
+from ...collators.media import PER_TOKEN
 from ...errors import ModelError
 from ..batches import count_rows, part_sizes, take_rows
 from ..devices import on_host, sent
-from ..forward import transformers_models
+from ..forward import forward_arguments, is_encoder_decoder, transformers_models
+from ..modes import probing
 from ..shortcuts.paths import is_right_padded
+from ..upstream.engine import has_sharded_parameters
 
 DECODER_IDS = "decoder_input_ids"
+TOKEN_COMPANIONS = ("position_ids", *PER_TOKEN)
+"""The columns that describe `input_ids` in any model."""
+_PER_TOKEN_IN: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 # These read their prompt in both directions, and tell the answer from it by a token type of 1.
 _PREFIX_MODELS = ("paligemma",)
 
@@ -37,19 +46,29 @@ class Prompt:
     conditions: dict[str, Any]
 
     @classmethod
-    def of(cls, inputs: Mapping[str, Any]) -> Prompt:
-        """From a model's arguments. With `decoder_input_ids`, all the others are conditions."""
+    def of(cls, inputs: Mapping[str, Any], model: nn.Module | None = None) -> Prompt:
+        """From a model's arguments. With `decoder_input_ids`, all the others are conditions.
+
+        A vector may be as long as the prompts by chance. `model` is asked about such a column, if it is given and can
+        tell. Otherwise integers belong to the tokens, and floats don't.
+        """
+        key = next(name for name in (DECODER_IDS, "inputs_embeds", "input_ids") if inputs.get(name) is not None)
+        alike = [
+            name
+            for name, value in inputs.items()
+            if key != DECODER_IDS and name not in (key, "attention_mask") and part_sizes(inputs, name) is None
+            if isinstance(value, Tensor) and value.shape[:2] == inputs[key].shape[:2]
+        ]
+        found = None if model is None else _asked_of(model, inputs, key, alike)
+        return cls._split(inputs, key, found if found is not None else [n for n in alike if _is_ids(inputs[n])])
+
+    @classmethod
+    def _split(cls, inputs: Mapping[str, Any], key: str, per_token: Sequence[str]) -> Prompt:
         given = {name: value for name, value in inputs.items() if value is not None and name != SIZES}
-        key = next(name for name in (DECODER_IDS, "inputs_embeds", "input_ids") if name in given)
-        shape, tokens = given[key].shape[:2], {key: given.pop(key)}
+        shape, tokens = given[key].shape[:2], {name: given.pop(name) for name in (key, *per_token)}
         real = torch.ones(shape, dtype=torch.bool)
         if key != DECODER_IDS:
             real = on_host(given.pop("attention_mask", real)).bool()
-            for name, value in list(given.items()):
-                # A vector of features may be as long as the prompt by chance.
-                is_ids = isinstance(value, Tensor) and not value.is_floating_point() and value.shape[:2] == shape
-                if is_ids and part_sizes(inputs, name) is None:
-                    tokens[name] = given.pop(name)
         sizes = {name: part_sizes(inputs, name) or [1] * shape[0] for name in given}
         rows = [{name: each[row] for name, each in sizes.items()} for row in range(shape[0])]
         return cls(key, tokens, real, given | {SIZES: rows})
@@ -98,6 +117,31 @@ class Prompt:
     def scoring_inputs(self, model: nn.Module, ids: Tensor, real: Tensor) -> dict[str, Any]:
         """The arguments with which a `Scorer` scores `ids` as the completions. A decoder isn't shown the last."""
         return self.followed_by(model, *((ids[:, :-1],) if self.key == DECODER_IDS else (ids, real))).inputs()
+
+
+def _is_ids(column: Tensor) -> bool:
+    return not column.is_floating_point()
+
+
+def _asked_of(model: nn.Module, inputs: Mapping[str, Any], key: str, names: Sequence[str]) -> list[str] | None:
+    """The fewest of `names` that must grow with the tokens for the forward to run, or None if it can't be asked."""
+    known = _PER_TOKEN_IN.setdefault(model, set(TOKEN_COMPANIONS))
+    certain, doubtful = [name for name in names if name in known], [name for name in names if name not in known]
+    if not doubtful:
+        return certain
+    if has_sharded_parameters(model) or is_encoder_decoder(model):
+        return None
+    tokens = inputs[key]
+    # A single entry would broadcast over any number of tokens.
+    for count in range(len(doubtful) + 1) if tokens.shape[1] > 1 else ():
+        for chosen in combinations(doubtful, count):
+            prompt = Prompt._split(inputs, key, [*certain, *chosen]).take([0])
+            with probing(model, tokens.device), suppress(RuntimeError, IndexError, ValueError, AssertionError):
+                longer = prompt.followed_by(model, torch.zeros(1, 1, dtype=torch.long, device=tokens.device))
+                model(**forward_arguments(model, longer.inputs()))
+                known.update(chosen)
+                return [*certain, *chosen]
+    return None
 
 
 def _continuation(model: Any, name: str, earlier: Tensor, ids: Tensor) -> Tensor:

@@ -13,10 +13,18 @@ from ...collators.columns import SIZES, RowError
 from ...collators.encoder_decoder import EncoderDecoderCollator
 from ...collators.media import MEDIA_COLUMNS, as_parts, columns_read, is_processor, with_media
 from ...errors import DataError
+from ...models.embeds_as_ids import MEDIA_INPUTS
 from ..batches import is_same, runs_of_equal, take_rows
-from ..forward import is_encoder_decoder
-from ..prompting.media import for_model, named_conditions, require_media_is_read, with_sizes
-from ..prompting.prompt import DECODER_IDS, Prompt
+from ..forward import forward_arguments, is_encoder_decoder
+from ..prompting.media import (
+    NO_CONDITIONS,
+    for_model,
+    named_conditions,
+    require_media_is_read,
+    with_media_fitted,
+    with_sizes,
+)
+from ..prompting.prompt import DECODER_IDS, TOKEN_COMPANIONS, Prompt
 from ..sampling.loop import first_of_each
 from .rows import Prompts
 
@@ -48,7 +56,7 @@ class Conditions:
         ]
         return [ids[self.places[group]] for group in groups]
 
-    def beside(self, tokens: Mapping[str, Tensor], groups: Sequence[int]) -> dict[str, Any]:
+    def beside(self, tokens: Mapping[str, Tensor], groups: Sequence[int], model: nn.Module) -> dict[str, Any]:
         """The model's inputs for left-padded `tokens`, which belong to `groups`.
 
         Where the source is no text, as for Whisper, the tokens that TRL knows as the prompt are the decoder's opening.
@@ -56,7 +64,7 @@ class Conditions:
         inputs = take_rows(self.inputs, [self.places[group] for group in groups])
         if not self.has_text:
             return inputs | {DECODER_IDS: Prompt.of(tokens).padded("left").values}
-        own, given = Prompt.of(inputs).padded("left"), Prompt.of(tokens).padded("left")
+        own, given = Prompt.of(inputs, model).padded("left"), Prompt.of(tokens).padded("left")
         if len(own.tokens) > 1 and not torch.equal(own.real, given.real):
             raise DataError(
                 f"An override has changed the prompts' tokens, so {list(own.tokens)[1]!r} no longer fits them. Change "
@@ -74,7 +82,11 @@ def condition_columns(row: Mapping[str, Any], model: nn.Module, processing_class
     parts = [part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"]]
     found |= names & {part.get("type") for part in parts}  # A chat may hold its images itself.
     # Token ids stand in for a prompt that is missing, or whose placeholders a processor has filled in already.
-    return found | (_TOKENS & row.keys() if found or row.get("prompt") is None else set())
+    if row.get("input_ids") is not None and (row.get("prompt") is None or found & set(MEDIA_INPUTS)):
+        return found | (_TOKENS & row.keys())
+    # Any others are left over from a supervised run, and hold the answer. A mask of features is their own.
+    has_features = row.get("prompt") is None and row.get("attention_mask") is not None
+    return (found - set(TOKEN_COMPANIONS)) | ({"attention_mask"} if has_features else set())
 
 
 def read_conditions(
@@ -87,21 +99,36 @@ def read_conditions(
     """None if the prompts are text alone. `options` are those of the chat template."""
     firsts, _ = first_of_each(prompts.groups)
     rows = [prompts.rows[first] for first in firsts]
-    if not (names := {name for row in rows for name in condition_columns(row, model, processing_class)}):
+    columns = [condition_columns(row, model, processing_class) for row in rows]
+    if not (names := set().union(*columns)):
         return None
+    for first, row, own in zip(firsts, rows, columns, strict=True):
+        if "input_ids" in own and row.get("labels") is not None and not is_encoder_decoder(model):
+            raise DataError(
+                f"The `input_ids` in {prompts.describe(first)} would be its prompt, but they have `labels`, so they "
+                "hold the answer too. Give the prompt's tokens alone, without labels."
+            )
     collator = for_model(
         (EncoderDecoderCollator if is_encoder_decoder(model) else CausalLMCollator)(processing_class), model
     )
     try:
-        batch = collator(
-            [{name: row.get(name) for name in ("prompt", "sampling_rate", *names)} | dict(options) for row in rows]
+        batch: Mapping[str, Any] = collator(
+            [
+                {name: row.get(name) for name in ("prompt", "sampling_rate", *own, *names.intersection(MEDIA_COLUMNS))}
+                | dict(options)
+                for row, own in zip(rows, columns, strict=True)
+            ]
         )
     except RowError as error:
         raise DataError(f"The prompt in {prompts.describe(firsts[error.row or 0])} {error.problem}") from None
-    kept = {SIZES, *_TOKENS, *named_conditions(model)}
-    inputs = to_device({name: value for name, value in with_sizes(batch, model).items() if name in kept})
+    batch = with_sizes(with_media_fitted(batch, model), model)
+    # A forward's `**kwargs` get what the processor made, but not what it was made from.
+    made = forward_arguments(model, batch).keys() - {"sampling_rate", *MEDIA_COLUMNS, *NO_CONDITIONS}
+    kept = {SIZES, *_TOKENS, *named_conditions(model), *made}
+    inputs = to_device({name: value for name, value in batch.items() if name in kept})
     places = {prompts.groups[first]: place for place, first in enumerate(firsts)}
-    return Conditions(inputs, places, bool(names & {*MEDIA_COLUMNS, "input_ids"}))
+    has_own_tokens = "input_ids" not in inputs or not names.isdisjoint((*MEDIA_COLUMNS, *MEDIA_INPUTS, "input_ids"))
+    return Conditions(inputs, places, has_own_tokens)
 
 
 def without_images(rows: Sequence[Mapping[str, Any]], processor: Any) -> tuple[list[dict[str, Any]], list[list[Any]]]:

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, AutoTokenizer, set_seed
 
 from ...errors import ModelError, SettingError
 from ...models.adapter_config import checked_adapter_settings
@@ -54,11 +55,34 @@ def why_trl_cannot_run(model: Any, peft_config: Any = None) -> str | None:
     return "it is an encoder-decoder" if is_encoder_decoder(model) else why_not_stock(model)
 
 
-def with_model_loaded(given: dict[str, Any], prompt_encoder: Encoders | None) -> dict[str, Any]:
-    """The trainer's arguments, with the model that they name and, unless they have one, its tokenizer."""
+def _media_class(given: dict[str, Any]) -> Any:
+    """The class of the model that the arguments name, if it sees or hears and can't be loaded as a language model."""
+    revision = (getattr(given.get("args"), "model_init_kwargs", None) or {}).get("revision")
+    try:
+        config = AutoConfig.from_pretrained(given["model"], revision=revision, trust_remote_code=False)
+    except (OSError, ValueError):
+        return None  # It may be an adapter or remote code. If it is neither, loading it will say what is wrong.
+    cls = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    is_language_model = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+    return None if is_language_model or not _modalities(cls) - {"text"} else cls
+
+
+def _modalities(cls: Any) -> set[str]:
+    stated = getattr(cls, "input_modalities", ())
+    return {stated} if isinstance(stated, str) else set(stated)
+
+
+def is_for_audio(given: dict[str, Any]) -> bool:
+    """Whether the arguments name a model that TRL can't load, since it takes every processor for one of images."""
+    modalities = _modalities(_media_class(given))
+    return "audio" in modalities and "image" not in modalities
+
+
+def with_model_loaded(given: dict[str, Any], prompt_encoder: Encoders | None = None) -> dict[str, Any]:
+    """The trainer's arguments, with the model that they name and, unless they have one, its tokenizer or processor."""
     name, config = str(given["model"]), given.get("args")
     trust = {"trust_remote_code": getattr(config, "trust_remote_code", False)}
-    loaded = dict(given)
+    loaded, media_class = dict(given), _media_class(given)
     if (Path(name) / MANIFEST).exists():
         loaded["model"] = PromptedLM.from_pretrained(name, prompt_encoder=prompt_encoder)
     else:
@@ -66,9 +90,9 @@ def with_model_loaded(given: dict[str, Any], prompt_encoder: Encoders | None) ->
         if (quantization := loaded.pop("quantization_config", None)) is not None:
             kwargs["quantization_config"] = quantization
         checked_adapter_settings(name, **kwargs)
-        loaded["model"] = AutoModelForCausalLM.from_pretrained(name, **kwargs)
+        loaded["model"] = (media_class or AutoModelForCausalLM).from_pretrained(name, **kwargs)
     if given.get("processing_class") is None:
-        loaded["processing_class"] = AutoTokenizer.from_pretrained(name, **trust)
+        loaded["processing_class"] = (AutoProcessor if media_class else AutoTokenizer).from_pretrained(name, **trust)
     return loaded
 
 

@@ -1,16 +1,23 @@
 """Generation through a `generate` method whose arguments and output we don't control."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from ...collators.columns import SIZES
 from ...errors import ModelError
+from ..devices import on_host
+from ..forward import forward_arguments
+from ..modes import probing
 from ..prompting.media import named_conditions
 from ..prompting.prompt import DECODER_IDS, Prompt
+from ..scoring.outputs import read_logits
+from ..upstream.engine import has_sharded_parameters
 from .forward import Announce, accepts
 from .loop import Completions, sampling_temperature
 
@@ -65,8 +72,8 @@ def call_generate(
         output = _call(model, prompt, config, recorder, generate_kwargs)
         returned = token_lists(output, len(rows), f"{type(model).__name__}.generate")
         given = prompt.values.tolist() if prompt.key != "inputs_embeds" else [[-1] * prompt.real.shape[1]] * len(rows)
-        for row, ids, start, values in zip(rows, returned, given, recorder.finish(returned), strict=True):
-            sequences[row], prompts[row], log_probs[row] = ids, start, values
+        for row, drawn, start, values in zip(rows, returned, given, recorder.finish(returned), strict=True):
+            sequences[row], prompts[row], log_probs[row] = drawn, start, values
 
     pairs = list(zip(sequences, prompts, strict=True))
     if returns_prompt is None:
@@ -114,10 +121,36 @@ def _call(model: Any, prompt: Prompt, config: GenerationConfig, recorder: "_Reco
 
 
 def _arguments(model: Any, prompt: Prompt) -> dict[str, Any]:
-    """The prompt as keywords. An encoder-decoder's `generate` writes the decoder's opening itself."""
-    inputs, named = prompt.inputs(), named_conditions(model)
+    """What the forward reads of the prompt. An encoder-decoder's `generate` writes the decoder's opening itself."""
+    inputs, read = prompt.inputs(), {*_MAIN_INPUTS, "attention_mask", *named_conditions(model)}
     # A column that the forward only swallows with its `**kwargs` would be refused by upstream's `generate`.
-    return {name: value for name, value in inputs.items() if name in (*_MAIN_INPUTS, "attention_mask", *named)}
+    unnamed = inputs.keys() - {*read, SIZES, DECODER_IDS}
+    if unnamed and not has_sharded_parameters(model) and _answers_differ(model, prompt, unnamed):
+        read |= {name for name in unnamed if _answers_differ(model, prompt, {name})}
+    # Positions that merely count the tokens are those that any `generate` assumes.
+    positions = prompt.tokens.get("position_ids")
+    if positions is not None and positions.ndim == 2:
+        read -= {"position_ids"} if (on_host(positions) == prompt.real.cumsum(1) - 1)[prompt.real].all() else set()
+    return {name: value for name, value in inputs.items() if name in read}
+
+
+def _answers_differ(model: Any, prompt: Prompt, left_out: Set[str]) -> bool:
+    """Whether the forward, given any row without these columns, fails or predicts another next token distribution."""
+
+    def last_logits(inputs: Mapping[str, Any]) -> Tensor:
+        with probing(model, prompt.values.device):
+            return read_logits(model(**forward_arguments(model, inputs)))[:, -1]
+
+    for row in range(len(prompt)):
+        inputs = prompt.take([row]).padded("right").inputs()
+        whole = last_logits(inputs)
+        try:
+            without = last_logits({name: value for name, value in inputs.items() if name not in left_out})
+        except (KeyError, TypeError, AttributeError):
+            return True
+        if not torch.allclose(whole, without, equal_nan=True):
+            return True
+    return False
 
 
 class _Recorder(LogitsProcessor):

@@ -16,6 +16,7 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from ...errors import DataError, SettingError
 from ...losses.base import Batch
+from ..forward import transformers_models
 from ..modes import evaluating
 from ..positions import context_length
 from ..prompting.encoders import SharedEncoders
@@ -150,9 +151,8 @@ def _innermost(method: Any) -> Any:
 
 def _room(module: Any, prompt: Prompt) -> Tensor | None:
     """How many tokens can follow each prompt."""
-    context = context_length(module, strict=True) or getattr(
-        getattr(module, "config", None), "max_target_positions", None
-    )
+    decoders = (getattr(each.config, "max_target_positions", None) for each in transformers_models(module))
+    context = context_length(module, strict=True) or next(filter(None, decoders), None)
     if context is None:
         return None
     room: Tensor = context - prompt.real.sum(dim=1)
@@ -176,6 +176,12 @@ def with_model_defaults(config: GenerationConfig, module: Any) -> GenerationConf
         for name, value in defaults.to_dict().items():
             if getattr(config, name, "unknown") is None and name not in ("max_length", "min_length"):
                 setattr(config, name, getattr(defaults, name, value))
+    whisper = next(filter(writes_own_opening, transformers_models(module)), None)
+    if whisper is not None and not isinstance(config, SelfContainedConfig):
+        # Inside a wrapper too, these keep the tokens of its opening out of a transcript.
+        for name in ("suppress_tokens", "begin_suppress_tokens"):
+            if getattr(config, name) is None:
+                setattr(config, name, getattr(whisper.generation_config, name))
     config.num_return_sequences = 1
     if placeholders := placeholder_ids(module):
         # A forward that finds one of these in a completion would look for its image.

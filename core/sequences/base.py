@@ -23,8 +23,9 @@ from ..checks.vocabulary import check_token_ids, vocabulary_sizes
 from ..forward import forward_arguments, own_module
 from ..loading.columns import TOKEN_COLUMNS, with_token_tensors
 from ..modes import evaluating
-from ..prompting.media import NO_CONDITIONS, require_media_is_read
+from ..prompting.media import NO_CONDITIONS, require_media_is_read, with_media_fitted, with_sizes
 from ..sampling.generation import generate_within_context, generation_config
+from ..sampling.tokens import with_model_defaults
 from ..scoring.outputs import TokenOutputs
 from ..scoring.pairs import PairOutputs, score_pairs
 from ..scoring.scorer import Scorer
@@ -88,6 +89,7 @@ class TokenFormat(ABC):
 
     def conditions(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
         """The columns that the forward gets in training, less those about the answer."""
+        batch = with_sizes(with_media_fitted(batch, model), model)
         accepted = {*forward_arguments(model, batch), SIZES, "input_ids", "attention_mask"} - NO_CONDITIONS
         return {name: value for name, value in batch.items() if name in accepted}
 
@@ -183,12 +185,12 @@ class TokenFormat(ABC):
     @torch.no_grad()
     def new_tokens(self, batch: Batch, overrides: Mapping[str, Any]) -> list[list[int]]:
         config, options = self.generation_config(overrides)
-        if config.stop_strings:
-            options.setdefault("tokenizer", self.output_tokenizer)
 
         def work(model: nn.Module) -> tuple[None, list[list[int]]]:
             with self.accelerator.autocast():
                 module, inputs = self.generation_inputs(model, batch)
+                if with_model_defaults(config, unwrap(module)).stop_strings:
+                    options.setdefault("tokenizer", self.output_tokenizer)
                 synced = shards_parameters(self.accelerator, self.model)
                 tokens = generate_within_context(
                     module, inputs, config, self.continues_prompt, synced=synced, paths=self.scorer.paths, **options

@@ -1,7 +1,7 @@
 """Batches for a decoder-only model, in which the prompt and its answer are one sequence."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
 from ..forward import forward_parameters
 from ..positions import context_length
-from ..prompting.media import for_model, require_media_is_read, with_sizes
+from ..prompting.media import for_model, require_media_is_read, with_media_fitted
 from ..prompting.prompt import Prompt
 from ..shortcuts.stock import why_not_stock
 from ..upstream.engine import unwrap
@@ -54,14 +54,14 @@ class CausalFormat(TokenFormat):
     def scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         # A forward that the user wrote may do anything with its labels. A stock one would only repeat our work.
         wants_labels = "labels" in forward_parameters(model) and why_not_stock(model) is not None
+        batch = with_media_fitted(batch, model)
         return model, {name: value for name, value in batch.items() if name != "labels" or wants_labels}
 
     def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         real = _real_positions(batch, batch["input_ids"]).cpu()
         lengths = torch.tensor([len(prompt) for prompt, _ in self.split_rows(batch)])
-        inputs = self.conditions(model, with_sizes(batch, model))
-        inputs["attention_mask"] = real & (real.cumsum(1) <= lengths[:, None])
-        return model, Prompt.of(inputs).padded("left").inputs()
+        whole = Prompt.of(self.conditions(model, batch) | {"attention_mask": real}, unwrap(model))
+        return model, replace(whole, real=real & (real.cumsum(1) <= lengths[:, None])).padded("left").inputs()
 
     def collate_prompts(self, prompts: list[Any]) -> Batch:
         reader = self.processing_class or getattr(self.collator, "tokenizer", None)

@@ -14,10 +14,10 @@ from ...collators.encoder_decoder import TARGET_COLUMNS, EncoderDecoderCollator
 from ...errors import DataError, SettingError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
-from ..forward import call_forward
+from ..forward import call_forward, transformers_models
 from ..modes import evaluating
 from ..positions import context_length
-from ..prompting.media import for_model, require_media_is_read, with_sizes
+from ..prompting.media import for_model, require_media_is_read, with_media_fitted
 from ..prompting.prompt import Prompt, with_source_padded_right
 from ..scoring.outputs import read_logits
 from ..upstream.engine import shards_parameters, unwrap
@@ -73,7 +73,7 @@ class EncoderDecoderFormat(TokenFormat):
     def scoring_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         if "labels" not in batch:
             raise DataError("The rows have no target. Give them 'completion', 'target' or 'labels'.")
-        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        inputs = {name: value for name, value in with_media_fitted(batch, model).items() if name != "labels"}
         if "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = self._shifted(unwrap(model), batch["labels"])
         if "input_ids" in batch:
@@ -90,7 +90,7 @@ class EncoderDecoderFormat(TokenFormat):
         return model, inputs
 
     def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
-        inputs = self.conditions(model, with_sizes(batch, model))
+        inputs = self.conditions(model, batch)
         if not any(isinstance(value, Tensor) for value in inputs.values()):
             raise DataError(f"The batch has {', '.join(map(repr, batch))}, but no source that the model takes.")
         return model, inputs
@@ -156,6 +156,7 @@ class EncoderDecoderFormat(TokenFormat):
         owners = (self.settings, getattr(self.model, "config", None), getattr(self.model, "generation_config", None))
         ids = [getattr(owner, "decoder_start_token_id", None) for owner in owners]
         ids.append(getattr(self.target_tokenizer, "bos_token_id", None))
+        ids += [getattr(each.config, "decoder_start_token_id", None) for each in transformers_models(self.model)]
         return next((token for token in ids if token is not None), None)
 
 

@@ -109,10 +109,12 @@ class PromptEmbedder:
         media = media_arguments(model.lm, batch, embeds, self._is_default)
         if self._is_default and not media:
             _warn_of_unread_media(batch)
-        sizes = {SIZES: batch[SIZES]} if media and SIZES in batch else {}
         named = {
             name: batch[name] for name in own_conditions(model.lm) & batch.keys() if f"{name}_position" not in batch
         }
+        # No column of a row can have an entry for each place of the embedded prompt, however long it is.
+        rows = [dict.fromkeys(named, 1) | row for row in (media and batch.get(SIZES)) or [{}] * len(embeds)]
+        sizes = {SIZES: rows} if any(rows) else {}
         return {"inputs_embeds": embeds, "attention_mask": mask, **named, **media, **sizes}
 
     def collator(self, tokenizer: Any, max_length: int | None = None) -> EmbedsCollator:

@@ -31,6 +31,12 @@ def shards_parameters(accelerator: Accelerator, model: nn.Module | None) -> bool
     return getattr(accelerator.state, "fsdp_plugin", None) is not None or is_sharded_at_load(model)
 
 
+def has_sharded_parameters(model: nn.Module) -> bool:
+    """The same, told from the model alone."""
+    parts = (*model.modules(), *model.parameters())
+    return any(isinstance(each, FSDPModule) or hasattr(each, "ds_id") or is_sharded_at_load(each) for each in parts)
+
+
 def inside_forward(model: nn.Module, work: Callable[[nn.Module], tuple[Any, Result]]) -> tuple[Any, Result]:
     """Call `work(module)` as the forward of `model`, which an engine may have wrapped.
 
@@ -117,6 +123,6 @@ def drop_autocast(module: nn.Module) -> None:
         module.forward = vars(module).pop("_original_forward")
 
 
-def is_sharded_at_load(model: nn.Module | None) -> bool:
+def is_sharded_at_load(model: object) -> bool:
     """Whether `from_pretrained(distributed_config=...)` has sharded the model."""
     return bool(getattr(model, "is_distributed_loading_by_transformers", False))

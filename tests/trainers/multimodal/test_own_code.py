@@ -219,7 +219,7 @@ def test_remove_unused_columns_leaves_what_the_forward_names():
     rows = Dataset.from_list([row | {"style": row["style"].tolist(), "unused": 0} for row in styled_rows()])
     trainer = policies.trainer(Styled(), rows=rows, remove_unused_columns=True)
     trainer.train()
-    assert trainer.reward_funcs[0].rows[0].keys() == {"prompt", "style", "ids", "reward"}
+    assert trainer.reward_funcs[0].rows[0].keys() == {"prompt", "style", "completions", "ids", "reward"}
 
 
 def test_nothing_is_dropped_in_silence():
