@@ -12,7 +12,7 @@ from datasets import Dataset
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import T5Config, T5ForConditionalGeneration
+from transformers import AutoModelForImageTextToText, T5Config, T5ForConditionalGeneration
 
 import trainersmith as ts
 from trainersmith import StepTerm, Term, losses, models
@@ -376,10 +376,15 @@ def picture_rows():
     ]
 
 
+def vision_model(lm, name):
+    """On two processes it is loaded, as the language models are, because ZeRO-3 partitions a model as it is built."""
+    return getattr(multimodal, name)() if lm is new_lm else AutoModelForImageTextToText.from_pretrained(name)
+
+
 def pictures(lm, **settings):
     args = arguments(ts.CausalLMArguments, **settings)
     return ts.CausalLMTrainer(
-        multimodal.qwen2_vl(), args, **data(picture_rows()), processing_class=multimodal.qwen2_vl_processor()
+        vision_model(lm, "qwen2_vl"), args, **data(picture_rows()), processing_class=multimodal.qwen2_vl_processor()
     )
 
 
@@ -387,7 +392,11 @@ def grpo_pictures(lm, **settings):
     rows = [row | {"image": other["image"]} for row, other in zip(prompts(), picture_rows(), strict=False)]
     trainer_class = with_set_completions(ts.CustomGRPOTrainer)
     return grpo_trainer(
-        trainer_class, multimodal.llava(), rows, {"top_k": 1, **settings}, processing_class=multimodal.llava_processor()
+        trainer_class,
+        vision_model(lm, "llava"),
+        rows,
+        {"top_k": 1, **settings},
+        processing_class=multimodal.llava_processor(),
     )
 
 
@@ -415,6 +424,11 @@ def sampled_grpo(lm, **settings):
 
 
 def weights_in(folder):
+    if Path(folder, "processor_config.json").exists():
+        # transformers saves these families under names that depend on how it loaded them.
+        model, found = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+        assert not found["missing_keys"] and not found["unexpected_keys"]
+        return model.state_dict()
     weights = {name: value for file in Path(folder).glob("*.safetensors") for name, value in load_file(file).items()}
     assert weights
     if (averaged := Path(folder, "ema")).exists():

@@ -68,6 +68,8 @@ def launch(engine, names, folder):
     for tied in True, False:
         jobs.new_lm(tied).save_pretrained(folder / f"lm-tied-{tied}")
     tiny.lm("gpt2").save_pretrained(folder / "gpt2-tiny")
+    for name in "llava", "qwen2_vl":
+        jobs.vision_model(jobs.new_lm, name).save_pretrained(folder / name)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", HERE / "worker.py", engine, *names]
     environment = os.environ | {
