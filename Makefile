@@ -58,13 +58,15 @@ test-kernels: $(VENV)-kernels/installed
 		$(VENV)-kernels/bin/python -m pytest tests/test_kernels.py -k 'liger or 4_bits'
 
 sweep: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/python tests/families.py
+	OMP_NUM_THREADS=1 $(BIN)/python tests/support/families.py
 
-lint: $(VENV)/installed
+lint: $(VENV)/installed build/typed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=build/typed $(BIN)/lint-imports --no-cache
 
-# mypy and mkdocstrings can't follow setup.cfg's package_dir, so they read a copy laid out as it is installed.
+# mypy, import-linter and mkdocstrings can't follow setup.cfg's package_dir,
+# so they read a copy laid out as it is installed.
 build/typed:
 	rm -rf build/typed && mkdir -p build/typed
 	cp -Rp package build/typed/trainersmith

@@ -225,7 +225,7 @@ def measure(key, cls, settings, options):
     logs = trainer.state.log_history[0]
     notes = [f"{name} {logs[name]:.3f}" for name in ("loss", "completions/mean_length") if name in logs]
     if hasattr(trainer, "fast_path_report"):
-        notes += [f"{name} on" for name, shortcut in trainer.fast_path_report().items() if shortcut]
+        notes += [f"{name} on" for name, status in trainer.fast_path_report().items() if status]
     start, warm, end = clock.times
     return Measurement(end - warm, peak_bytes(options.device), ", ".join(notes), warm - start)
 

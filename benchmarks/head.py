@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from harness import isolated, parser, report, timed
 
-from trainersmith.core.deferred.head import LinearHead, plain_statistics
+from trainersmith.core.fast.deferred.head import LinearHead, plain_statistics
 
 WIDTH, VOCABULARY = 1024, 151_936  # Qwen3-0.6B's
 PASSES = 3

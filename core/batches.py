@@ -74,3 +74,7 @@ def without_labels(batch: Batch) -> Batch:
     """The batch with nothing to count in its labels."""
     names = [name for name in ("labels", "shift_labels") if isinstance(batch.get(name), Tensor)]
     return {**batch, **{name: torch.full_like(batch[name], IGNORE_INDEX) for name in names}}
+
+
+def is_right_padded(real: Tensor) -> bool:
+    return not (real[:, 1:] & ~real[:, :-1]).any()

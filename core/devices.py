@@ -26,6 +26,15 @@ def on_host(tensor: Tensor) -> Tensor:
     return copy
 
 
+def copied(tensor: Tensor) -> Tensor:
+    """A copy that keeps the present values. `on_host` knows them if it knows the original's."""
+    copy = tensor.clone()
+    version, host = _HOST_COPIES.get(tensor, (None, None))
+    if host is not None and version == times_changed(tensor) and not copy.is_inference():
+        _HOST_COPIES[copy] = times_changed(copy), host
+    return copy
+
+
 def keep_on_host(values: Iterable[Any]) -> None:
     """Read the masks, ids and labels among `values` now, so that `on_host` won't wait for them later."""
     for value in values:

@@ -6,12 +6,9 @@ with the ids that the embeddings came from, and its table's output is replaced b
 """
 
 import inspect
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import MethodType
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -19,15 +16,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import ModelError, SettingError
-
-logger = logging.getLogger(__name__)
+from .boundary.interception import Interception
+from .boundary.probes import precisely, remembered
+from .boundary.rounding import is_close, tolerance
 
 MEDIA_INPUTS = ("pixel_values", "pixel_values_videos", "input_features")
 
 _PROBE = [[3, 4, 5, 6, 7, 4]]
 # A search compares this many leading dimensions, and then the nearest few tokens in full.
 _KEY_WIDTH, _CANDIDATES = 32, 8
-_PROBED: WeakSet[nn.Module] = WeakSet()
 
 
 def keep_token_meaning(lm: Any, arguments: Mapping[str, Any] = {}) -> None:
@@ -37,35 +34,22 @@ def keep_token_meaning(lm: Any, arguments: Mapping[str, Any] = {}) -> None:
     """
     if torch.compiler.is_compiling():
         return
-    if lm not in _PROBED:
-        _probe(lm)
-        _PROBED.add(lm)
+    remembered(lm, "keeps token meaning", lambda: _probe(lm))
     # No probe of text shows what a model does with an image's tokens. Qwen2-VL gets its positions from them.
     if media := _media_in(arguments):
         takers = [each for each in _holders(lm) if media & inspect.signature(each.forward).parameters.keys()]
         if takers and not _is_through_ids(inspect.unwrap(takers[-1].forward, stop=_is_through_ids)):
-            vars(takers[-1])["forward"] = ThroughIds(takers[-1])
+            Interception(takers[-1], _through_ids, lasts=True)
 
 
-class ThroughIds:
-    """Stands in for a model's forward, and turns its `inputs_embeds` into `input_ids`."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, own = model, vars(model).get("forward")
-        # A fast path's stand-in lasts only for its block, so it mustn't be kept.
-        self.own = own.__wrapped__ if type(own).__module__.startswith("trainersmith.") else own
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.own or MethodType(type(self.model).forward, self.model)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        named = dict(zip(inspect.signature(self.__wrapped__).parameters, args, strict=False), **kwargs)
-        embeds = named.pop("inputs_embeds", None)
-        if embeds is None or named.get("input_ids") is not None or named.get("per_layer_inputs") is not None:
-            return self.__wrapped__(*args, **kwargs)
-        with _as_ids(self.model, embeds) as ids:
-            return self.__wrapped__(**named | {"input_ids": ids})
+def _through_ids(model: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call the model's forward with `input_ids` in place of its `inputs_embeds`."""
+    named = dict(zip(inspect.signature(forward).parameters, args, strict=False), **kwargs)
+    embeds = named.pop("inputs_embeds", None)
+    if embeds is None or named.get("input_ids") is not None or named.get("per_layer_inputs") is not None:
+        return forward(*args, **kwargs)
+    with _as_ids(model, embeds) as ids:
+        return forward(**named | {"input_ids": ids})
 
 
 def generate_from_embeds(lm: Any, inputs_embeds: Tensor, **kwargs: Any) -> Any:
@@ -105,7 +89,8 @@ def token_ids_of(embeds: Tensor, model: Any, otherwise: int) -> Tensor:
     candidates = table(nearest).to(rows)
     best = range(len(starts)), (candidates - examples[:, None]).norm(dim=-1).argmin(dim=1)
     # An adapter on the table may round differently in a call of another shape.
-    is_token = (candidates[best][kinds] - rows).norm(dim=-1) < _tolerance(embeds) * rows.norm(dim=-1)
+    within = tolerance(embeds.device, embeds.dtype)
+    is_token = (candidates[best][kinds] - rows).norm(dim=-1) < within * rows.norm(dim=-1)
     return torch.where(is_token, nearest.to(rows.device)[best][kinds], otherwise).view(embeds.shape[:-1])
 
 
@@ -163,7 +148,7 @@ def _has_stock_forward(model: nn.Module) -> bool:
 
 
 def _is_through_ids(forward: Any) -> bool:
-    return isinstance(forward, ThroughIds)
+    return isinstance(forward, Interception) and forward.handler is _through_ids
 
 
 def _probe(lm: Any) -> None:
@@ -180,60 +165,51 @@ def _probe(lm: Any) -> None:
 
 
 def _is_mended(model: nn.Module, inner: nn.Module, table: nn.Module) -> bool:
-    before = vars(inner).get("forward")
-    vars(inner)["forward"] = ThroughIds(inner)
-    if _needs_no_ids(model, table):
-        return True
-    del vars(inner)["forward"]
-    vars(inner).update({} if before is None else {"forward": before})
-    return False
+    interception, is_mended = Interception(inner, _through_ids, lasts=True), False
+    try:
+        is_mended = _needs_no_ids(model, table)
+    finally:
+        if not is_mended:
+            interception.remove()
+    return is_mended
 
 
 def _needs_no_ids(model: nn.Module, table: nn.Module) -> bool:
     """Whether `model` takes any vectors, and treats a token's embedding as that token."""
     ids = torch.tensor(_PROBE, device=next(table.parameters()).device)
 
-    def run(**inputs: Tensor) -> Tensor:
+    def run(**inputs: Tensor) -> tuple[Tensor, set[nn.Module]]:
         torch.default_generator.manual_seed(0)  # Reformer draws numbers even in eval mode.
-        output: Tensor = model(**inputs, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)[0]
-        # Some models rule tokens out with the lowest logit that there is, which would swamp the rest.
-        return output.float().where(output.abs() < 1e4, 0)
+        with _noting_tables(model) as tables:
+            return model(**inputs, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)[0], tables
 
-    with _probing(model) as tables_read:
-        try:
-            expected, expected_tables = run(input_ids=ids), set(tables_read)
-        except Exception as error:  # a model may refuse so short a row with an error of any type
-            logger.warning(
-                f"{type(model).__name__} failed on a probe of six tokens ({error!r:.200}). Text given to it as "
-                "inputs_embeds is taken to mean what it does as input_ids, which you should check."
-            )
-            return True
-        tables_read.clear()
-        try:
-            embeds = table(ids)
-            actual = run(inputs_embeds=embeds.clone())
-            run(inputs_embeds=embeds.roll(1, dims=-1))
-        except Exception:
+    def run_on_embeds() -> tuple[Tensor, set[nn.Module]]:
+        run(inputs_embeds=table(ids).roll(1, dims=-1))
+        return run(inputs_embeds=table(ids).clone())
+
+    expected = None
+    try:
+        (expected, expected_tables), _ = precisely(model, ids.device, lambda: run(input_ids=ids))
+        (actual, tables), within = precisely(model, ids.device, run_on_embeds)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # A model may refuse a row with an error of any type.
+        if expected is not None:
             return False
-    # A table that starts at zero doesn't show in the outputs yet, and would never train.
-    is_close = torch.dist(actual, expected) <= _tolerance(embeds) * expected.norm()
-    return bool(is_close) and expected_tables <= tables_read
+        raise ModelError(
+            f"{type(model).__name__} failed on a row of six tokens ({error!r:.200}), so it isn't known whether text "
+            "means the same to it as inputs_embeds. To say that it does, give it a forward of your own in a subclass."
+        ) from error
+    # A table that the outputs hardly show would never train.
+    return bool(is_close(actual, expected, within)) and expected_tables <= tables | {*table.modules()}
 
 
 @contextmanager
-def _probing(model: nn.Module) -> Iterator[set[nn.Module]]:
-    """A block without dropout or gradients, which leaves no trace in training. It yields the tables that are read."""
+def _noting_tables(model: nn.Module) -> Iterator[set[nn.Module]]:
+    """Yields the embedding tables that are read in the block."""
     tables: set[nn.Module] = set()
-    with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
-        # Weights that autocast has cached without a graph would get no gradient in the pass that follows.
-        stack.callback(torch.clear_autocast_cache)
+    with ExitStack() as hooks:
         for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
             if isinstance(module, nn.Embedding):
-                stack.enter_context(module.register_forward_pre_hook(lambda table, _: tables.add(table)))
+                hooks.enter_context(module.register_forward_pre_hook(lambda table, _: tables.add(table)))
         yield tables
-
-
-def _tolerance(like: Tensor) -> float:
-    return 2e-2 if like.itemsize < 4 or torch.is_autocast_enabled(like.device.type) else 1e-4

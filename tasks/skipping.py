@@ -10,7 +10,7 @@ from accelerate import skip_first_batches
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
-from ..core.upstream.stand_ins import temporarily
+from ..core.upstream.attributes import temporarily
 
 
 class _LateLoader:

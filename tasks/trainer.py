@@ -16,8 +16,8 @@ from transformers.trainer_utils import TrainOutput
 from ..core.autoencoding.anomalies import row_ids
 from ..core.checkpoints.manifest import checkpoints_in
 from ..core.loading.frames import as_rows
+from ..core.upstream.attributes import temporarily
 from ..core.upstream.engine import shards_parameters, unwrap
-from ..core.upstream.stand_ins import temporarily
 from ..errors import CheckpointError, DataError, SettingError
 from . import sharded
 from .assembly import build_trainer, recipe_for

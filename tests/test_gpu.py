@@ -7,8 +7,8 @@ import torch
 from transformers.utils import is_flash_attn_2_available
 
 from trainersmith import CausalLMArguments, CausalLMTrainer
+from trainersmith.core.fast import packing
 from trainersmith.core.scoring.scorer import Scorer
-from trainersmith.core.shortcuts import packing
 
 import jobs
 import tiny

@@ -19,9 +19,9 @@ from transformers.models.llama import modeling_llama
 from transformers.utils import can_return_tuple
 
 from trainersmith import CausalLMArguments, CausalLMTrainer
-from trainersmith.core.deferred import head_kernels
+from trainersmith.core.fast.fused import compiled_head
+from trainersmith.core.model.stock import why_not_stock
 from trainersmith.core.scoring.scorer import Scorer
-from trainersmith.core.shortcuts.stock import why_not_stock
 
 import jobs
 import objectives
@@ -64,25 +64,25 @@ def focal_trainer(model, device, **settings):
     return trainer
 
 
-def shortcuts_on(trainer):
-    return {name for name, shortcut in trainer.fast_path_report().items() if shortcut}
+def fast_paths_on(trainer):
+    return {name for name, status in trainer.fast_path_report().items() if status}
 
 
 def assert_trains_as(trainer, expected, tolerance=1e-4):
     actual = {name: step.float() for name, step in tiny.trained_gradient(trainer).items()}
     tiny.assert_same_gradient(actual, expected, tolerance)
-    assert shortcuts_on(trainer) >= {"packing", "light_head"}
+    assert fast_paths_on(trainer) >= {"packing", "light_head"}
 
 
 @pytest.fixture
 def compiled_calls(monkeypatch):
     """The dtype of each chunk that a compiled kernel has finished."""
-    calls, compiled = [], head_kernels._compiled
+    calls, compiled = [], compiled_head._compiled
 
     def noting(kernel):
         return lambda product, *others: (compiled(kernel)(product, *others), calls.append(product.dtype))[0]
 
-    monkeypatch.setattr(head_kernels, "_compiled", noting)
+    monkeypatch.setattr(compiled_head, "_compiled", noting)
     return calls
 
 
@@ -187,7 +187,7 @@ def test_grpo_on_4_bits_follows_the_policy_gradient(device):
     trainer = policies.trainer(model, use_cpu=device == "cpu")
     actual = {name: step.float() for name, step in tiny.trained_gradient(trainer).items()}
     tiny.assert_same_gradient(actual, policies.policy_gradient(twin, trainer.reward_funcs[0].rows), 1e-3)
-    assert shortcuts_on(trainer) >= {"packing", "shared_prompt", "light_head", "cached_decoding"}
+    assert fast_paths_on(trainer) >= {"packing", "shared_prompt", "light_head", "cached_decoding"}
 
 
 # ---- Liger's layers ----
@@ -249,7 +249,7 @@ def test_ligers_forward_is_stock_within_transformers_decorators_but_not_within_t
     assert "was replaced" in why_not_stock(model)
 
 
-def test_grpo_with_liger_takes_every_shortcut(liger_device):
+def test_grpo_with_liger_takes_every_fast_path(liger_device):
     model = tiny.lm(num_hidden_layers=1)
     before = copy.deepcopy(model)
     with pytest.warns(FutureWarning, match="use_liger_kernel"):
@@ -257,4 +257,4 @@ def test_grpo_with_liger_takes_every_shortcut(liger_device):
     actual = tiny.trained_gradient(trainer)
     tiny.assert_same_gradient(actual, policies.policy_gradient(before, trainer.reward_funcs[0].rows), 1e-3)
     assert has_ligers_layers(model)
-    assert shortcuts_on(trainer) >= {"packing", "shared_prompt", "light_head", "cached_decoding"}
+    assert fast_paths_on(trainer) >= {"packing", "shared_prompt", "light_head", "cached_decoding"}

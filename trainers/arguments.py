@@ -17,6 +17,9 @@ class LossArguments(SafetySettings, TrainingArguments):
     ema_decay: float | None = setting(
         None, "Keep a moving average of the weights, `trainer.ema_model`, with this decay a step.", kw_only=True
     )
+    loss_reduction: str | None = setting(
+        None, "What the model's own loss is: a mean by 'token', 'next_token' or 'example', or a 'sum'.", kw_only=True
+    )
     eval_with_ema: bool = setting(True, "With ema_decay, evaluate and predict with the average.", kw_only=True)
 
 

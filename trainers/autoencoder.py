@@ -30,19 +30,19 @@ from ..core.autoencoding.rows import in_batches
 from ..core.autoencoding.run import Run
 from ..core.autoencoding.tables import is_table
 from ..core.checkpoints.weights import load_weights
-from ..core.forward import own_module
 from ..core.loading.frames import as_rows
+from ..core.model.forward import own_module
 from ..core.objective.evaluation import Evaluation, Request
-from ..core.randomness import seeded
 from ..core.settings import ArgsWithDefaults, setting
 from ..core.signatures import extends, overrides
 from ..core.upstream.engine import unwrap
 from ..core.upstream.models import loaded_from
-from ..core.upstream.trainer import Collator
 from ..losses.base import Batch
 from ..losses.term import Term, Terms
 from ..models.autoencoders import VariationalAutoencoder
+from ..models.boundary.randomness import seeded
 from .arguments import LossArguments
+from .hooked import Collator
 from .loss import LossTrainer
 
 # A `training_args.bin` of format version 1 names this module as the home of `AutoencoderArguments`.

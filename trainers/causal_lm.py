@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor, nn
 
 from ..collators.columns import SIZES
+from ..core.fast.paths import FastPaths
+from ..core.fast.report import Status
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.prompting.media import with_sizes
 from ..core.scoring.scorer import Scorer
@@ -16,8 +18,6 @@ from ..core.sequences.base import WEIGHT_COLUMNS, Collator, TokenFormat, new_sco
 from ..core.sequences.causal import CausalFormat
 from ..core.sequences.evaluation import TokenEvaluation
 from ..core.settings import ArgsWithDefaults
-from ..core.shortcuts.paths import FastPaths
-from ..core.shortcuts.report import Shortcut
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX, Terms
 from .arguments import LanguageArguments
@@ -56,9 +56,9 @@ class CausalLMTrainer(LossTrainer):
         """
         return self._format.generate(prompts, self._to_device, generation_kwargs)
 
-    def fast_path_report(self) -> dict[str, Shortcut]:
-        """For each shortcut, whether it was `on` when it was last needed, and if not, the `reason`."""
-        return dict(self._scorer.paths.report.shortcuts)
+    def fast_path_report(self) -> dict[str, Status]:
+        """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
+        return dict(self._scorer.paths.report.statuses)
 
     @property
     def _format(self) -> TokenFormat:

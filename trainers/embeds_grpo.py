@@ -12,7 +12,7 @@ from ..collators.text import template_options
 from ..core.prompting.prompt import Prompt
 from ..core.rollouts.policy import check_policy, with_adapter, with_model_loaded
 from ..core.rollouts.rows import ROW_NUMBER, Prompts, as_row
-from ..core.rollouts.scores import Sequences
+from ..core.rollouts.scores import Rollouts
 from ..core.sampling.loop import first_of_each
 from ..core.sequences.prompts import PromptEmbedder, as_prompted, language_model
 from ..core.signatures import by_name, extends, overrides
@@ -108,7 +108,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
             )
         return self._embed_groups(model, prompts.rows, prompts.groups).inputs()
 
-    def _scoring_inputs(self, model: nn.Module, sequences: Sequences) -> tuple[dict[str, Any], Tensor | None]:
+    def _scoring_inputs(self, model: nn.Module, sequences: Rollouts) -> tuple[dict[str, Any], Tensor | None]:
         if not sequences.rows:
             raise DataError(
                 "These token ids aren't the trainer's current batch, so their prompts' vectors are unknown. In an "

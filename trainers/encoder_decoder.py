@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ..core.forward import forward_parameters
+from ..core.fast.paths import FastPaths
+from ..core.fast.report import Status
+from ..core.model.forward import forward_parameters
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.scoring.scorer import Scorer
 from ..core.sequences.base import WEIGHT_COLUMNS, Collator, new_scorer
@@ -16,8 +18,6 @@ from ..core.sequences.encoder_cache import EncoderCache
 from ..core.sequences.encoder_decoder import EncoderDecoderFormat
 from ..core.sequences.evaluation import TokenEvaluation
 from ..core.settings import ArgsWithDefaults, setting
-from ..core.shortcuts.paths import FastPaths
-from ..core.shortcuts.report import Shortcut
 from ..core.signatures import extends, overrides
 from ..core.upstream.engine import unwrap
 from ..errors import ModelError, SettingError
@@ -82,9 +82,9 @@ class EncoderDecoderTrainer(LossTrainer):
         """
         return self._format.generate(prompts, self._to_device, generation_kwargs)
 
-    def fast_path_report(self) -> dict[str, Shortcut]:
-        """For each shortcut, whether it was `on` when it was last needed, and if not, the `reason`."""
-        return dict(self._scorer.paths.report.shortcuts)
+    def fast_path_report(self) -> dict[str, Status]:
+        """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
+        return dict(self._scorer.paths.report.statuses)
 
     @property
     def _format(self) -> EncoderDecoderFormat:

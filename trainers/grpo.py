@@ -14,8 +14,11 @@ from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 from ..core.batches import count_rows, runs_of_equal, take_rows
-from ..core.forward import model_name
-from ..core.modes import evaluating
+from ..core.fast.paths import FastPaths
+from ..core.fast.report import Status
+from ..core.model.engines import inside_forward
+from ..core.model.forward import model_name
+from ..core.model.modes import evaluating
 from ..core.prompting.media import model_inputs, named_conditions
 from ..core.prompting.openings import prompt_for
 from ..core.rollouts.advantages import own_advantages, weighted_rewards
@@ -27,19 +30,18 @@ from ..core.rollouts.policy import check_policy, is_for_audio, why_trl_cannot_ru
 from ..core.rollouts.reference import check_independent
 from ..core.rollouts.reference_state import ReferenceFile, prepare_reference
 from ..core.rollouts.rows import ROW_NUMBER, Prompts, completion_ids, left_padded_prompts
-from ..core.rollouts.scores import Scores, Sequences
+from ..core.rollouts.scores import Rollouts, TokenScores
 from ..core.sampling.tokens import Completions, generate_tokens, with_model_defaults
 from ..core.scoring.scorer import Scorer
 from ..core.sequences.base import new_scorer
 from ..core.settings import ArgsWithDefaults, SafetySettings, fused_kernels_setting, setting
-from ..core.shortcuts.report import Shortcut
 from ..core.signatures import by_name, extends, overrides
-from ..core.upstream.engine import inside_forward, unwrap
-from ..core.upstream.grpo import HookedGRPOTrainer
+from ..core.upstream.engine import unwrap
 from ..errors import DataError, SettingError
 from ..losses.base import Batch, LossFunction
 from ..losses.term import Terms
 from ..models.prompt_slots import by_slot
+from .hooked_grpo import HookedGRPOTrainer
 
 # A `training_args.bin` of format version 1 names this module as the home of `CustomGRPOConfig`.
 sys.modules[f"{__name__}.config"] = sys.modules[__name__]
@@ -190,9 +192,9 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         terms: Terms = outputs.loss if self.loss is None else self.loss(outputs, batch)
         return terms
 
-    def fast_path_report(self) -> dict[str, Shortcut]:
-        """For each shortcut, whether it was `on` when it was last needed, and if not, the `reason`."""
-        return dict(self._scorer.paths.report.shortcuts)
+    def fast_path_report(self) -> dict[str, Status]:
+        """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
+        return dict(self._scorer.paths.report.statuses)
 
     # ---- Advantages and a loss of the user's own ----
 
@@ -348,7 +350,11 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
     def _scorer(self) -> Scorer:
         return new_scorer(self._settings, self._is_sharded)
 
-    def _score(self, model: nn.Module, sequences: Sequences, entropy: bool, aux_loss: bool) -> Scores:
+    @property
+    def _fast_paths(self) -> FastPaths:
+        return self._scorer.paths
+
+    def _score(self, model: nn.Module, sequences: Rollouts, entropy: bool, aux_loss: bool) -> TokenScores:
         if model is self.ref_model and not self._reference_is_checked and not self._is_sharded:
             self._reference_is_checked = True
             with torch.enable_grad():
@@ -365,13 +371,13 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
                 entropies = outputs.entropy if entropy else None
                 return (outputs.log_probs, entropies, outputs.aux_loss if aux_loss else None), None
 
-        with self._scorer.paths.settling():
+        with self._scorer.paths.one_pass("scoring", runs_users_code=False):
             log_probs, entropies, router_loss = inside_forward(model, work)[0]
-        return Scores(
+        return TokenScores(
             log_probs, entropies, log_probs.new_zeros(()) if aux_loss and router_loss is None else router_loss
         )
 
-    def _scoring_inputs(self, model: nn.Module, sequences: Sequences) -> tuple[dict[str, Any], Tensor | None]:
+    def _scoring_inputs(self, model: nn.Module, sequences: Rollouts) -> tuple[dict[str, Any], Tensor | None]:
         """The model's inputs for prompts and completions together, and which rows have the same prompt."""
         module = unwrap(model)
         given = self._conditioned(module, sequences.prompts, sequences.groups)

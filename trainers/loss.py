@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -18,31 +19,32 @@ from ..core.batches import count_rows, without_labels
 from ..core.checks.model import check_model as check_model
 from ..core.checks.vocabulary import check_token_ids, largest_table, vocabulary_sizes
 from ..core.devices import keep_on_host
-from ..core.forward import call_forward, forward_arguments, own_module
+from ..core.fast.unpadded import Unpadded
 from ..core.loading.columns import KeepColumns, as_batch, tensor_collator, with_token_tensors
 from ..core.loading.repeats import CollateMarked, FilledStream, fills_last_batch, for_each_process, without_repeats
-from ..core.modes import evaluating
+from ..core.model.engines import inside_forward
+from ..core.model.forward import call_forward, forward_arguments, own_module
+from ..core.model.modes import evaluating
+from ..core.model.stock import why_not_stock
 from ..core.objective.coupling import Coupling, Rerun
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.objective.own_loss import NoLossError, has_token_labels, mean_as_term, own_count, own_loss, own_term
 from ..core.objective.predictions import refill
-from ..core.objective.reduction_probe import Reduction, find_reduction
+from ..core.objective.reduction import OwnReduction
 from ..core.objective.step import Step, next_tokens
 from ..core.objective.terms import SOLE_TERM, TermLog, objective
-from ..core.randomness import seeded
 from ..core.sequences.rows import RowCounts, require_supervision
 from ..core.settings import ArgsWithDefaults
-from ..core.shortcuts.paths import FastPaths
-from ..core.shortcuts.unpadded import Unpadded
 from ..core.signatures import extends, overrides
-from ..core.upstream.engine import inside_forward, unwrap
+from ..core.upstream.engine import unwrap
 from ..core.upstream.layers import without_ligers_head
-from ..core.upstream.trainer import Collator, HookedTrainer
 from ..errors import SettingError
 from ..losses.base import Batch, LossFunction, named_terms
 from ..losses.term import Per, Term, Terms
 from ..metrics.adapters import MetricSet
+from ..models.boundary.randomness import seeded
 from .arguments import LossArguments
+from .hooked import Collator, HookedTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -72,8 +74,8 @@ class LossTrainer(HookedTrainer):
         self._row_counts: RowCounts | None = None
         self._evaluation: Evaluation | None = None
         self._checks_next_batch = False
-        self._reduction: Reduction | None = None
         super().__init__(*args, **kwargs)
+        self._reduction = OwnReduction(self._settings.loss_reduction)
         if (args[2] if len(args) > 2 else kwargs.get("data_collator")) is None:
             self.data_collator = self._default_collator()
         if self.compute_loss_func is not None and self._has_own_terms():
@@ -108,8 +110,10 @@ class LossTrainer(HookedTrainer):
         """Call the model with the columns that its `forward` accepts. `loss_terms` receives the result."""
         takes_count = self.model_accepts_loss_kwargs and not isinstance(model, nn.DataParallel)
         if has_token_labels(batch) and not self._has_own_terms():
-            if self._reduction is None and self._own_loss_per(batch) == "token" and self.label_smoother is None:
-                self._reduction = find_reduction(model, batch, takes_count)
+            if self._own_loss_per(batch) == "token" and self.label_smoother is None:
+                step = self._step if self._evaluation is None else None
+                is_split = step is not None and (step.size > 1 or self.accelerator.num_processes > 1)
+                self._reduction.learn(model, batch, takes_count, is_split)
             if takes_count:
                 per = next_tokens if self._model_shifts_labels else "token"
                 batch = {**batch, "num_items_in_batch": own_count(per, batch)}
@@ -144,7 +148,7 @@ class LossTrainer(HookedTrainer):
         return batch
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
-        if self._reduction == "sum" and (loss := own_loss(outputs)) is not None:
+        if self._reduction.found == "sum" and (loss := own_loss(outputs)) is not None:
             # Training adds up the whole step. Evaluation has no step, so there the figure is per row.
             rows = 1 if self._evaluation else (self._step or Step([batch])).rows_in_all()
             return loss.sum() / count_rows(batch) * rows
@@ -158,10 +162,6 @@ class LossTrainer(HookedTrainer):
 
     def _new_evaluation(self, request: Request) -> Evaluation:
         return Evaluation(request)
-
-    @property
-    def _fast_paths(self) -> FastPaths | None:
-        return None
 
     def _reads_all_columns(self) -> bool:
         """Whether anything here may use a column that `forward` doesn't take."""
@@ -209,7 +209,10 @@ class LossTrainer(HookedTrainer):
     # ---- One step ----
 
     def _begin_run(self, resumed_from: Path | None) -> None:
-        self._checks_next_batch, self._reduction = self._settings.run_checks, None
+        self._checks_next_batch, self._reduction = (
+            self._settings.run_checks,
+            OwnReduction(self._settings.loss_reduction),
+        )
         self._row_counts = RowCounts("train_dataset") if self._token_labels else None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -249,11 +252,20 @@ class LossTrainer(HookedTrainer):
         stack = super().compute_loss_context_manager()
         if (paths := self._fast_paths) is not None:
             if torch.is_grad_enabled():
-                stack.enter_context(paths.settling())
+                stack.enter_context(self._one_pass("training"))
             if self.compute_loss_func is not None or overrides(self, "compute_loss") or overrides(self, "run_model"):
                 # These may call the model themselves.
                 stack.enter_context(Unpadded(paths, self.model_wrapped).installed())
         return stack
+
+    def _one_pass(self, phase: str) -> AbstractContextManager[None]:
+        if (paths := self._fast_paths) is None:
+            return nullcontext()
+        own = self.compute_loss_func is not None or self._has_own_terms()
+        own = own or any(
+            overrides(self, name) for name in ("compute_loss", "run_model", "training_step", "prediction_step")
+        )
+        return paths.one_pass(phase, own, self.model if own or why_not_stock(own_module(self.model)) else None)
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -288,7 +300,7 @@ class LossTrainer(HookedTrainer):
             check_token_ids(batch, largest_table(model))
             raise
         self._checks_next_batch, parameters = False, self._companions.loss
-        rerun = Rerun(model, parameters.module, self._to_device, lambda other: self._outputs_and_terms(model, other)[1])
+        rerun = Rerun(model, parameters.module, self._to_device, partial(self._run_ahead, model))
         reported, shares, weights = coupling.weigh(terms, batch, counts, self.state, rerun)
         loss = objective(shares, weights, outputs, trains=step is not None, check=self._settings.run_checks)
         if evaluation is not None:
@@ -296,6 +308,11 @@ class LossTrainer(HookedTrainer):
         elif step is not None and self._settings.run_checks:
             parameters.warn_of_strays([loss, *shares.values()], model, self.optimizer)
         return loss, outputs
+
+    def _run_ahead(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Term]:
+        if self._fast_paths is not None:
+            self._fast_paths.cooldown.hold()
+        return self._outputs_and_terms(model, batch)[1]
 
     def _loss_from_func(self, model: nn.Module, batch: Batch, num_items: Any) -> tuple[Tensor, Any]:
         inputs = forward_arguments(model, batch) | ({"labels": batch["labels"]} if "labels" in batch else {})
@@ -321,9 +338,11 @@ class LossTrainer(HookedTrainer):
         """What the loss of the model, of the label smoother or of `compute_loss_func` is a mean over."""
         stock = type(unwrap(self.model)).__module__.startswith(("transformers.", "peft."))
         by_label = self.model_accepts_loss_kwargs or stock or self.label_smoother or self.compute_loss_func
-        if not (by_label and has_token_labels(batch)) or self._reduction in ("example", "sum"):
+        if not has_token_labels(batch):
             return "example"
-        return next_tokens if self._model_shifts_labels else "token"
+        return self._reduction.per(
+            usual=(next_tokens if self._model_shifts_labels else "token") if by_label else "example"
+        )
 
     def _has_own_terms(self) -> bool:
         return self.loss is not None or overrides(self, "loss_terms")
@@ -333,6 +352,8 @@ class LossTrainer(HookedTrainer):
 
     def _end_step(self, skipped: bool) -> None:
         coupling, self._step, self._coupling = self._coupling, None, None
+        if self._fast_paths is not None:
+            self._fast_paths.cooldown.release()
         if coupling is not None:
             coupling.end_step()
             self._term_log.add(coupling.step.terms, skipped)
@@ -359,7 +380,10 @@ class LossTrainer(HookedTrainer):
     ) -> EvalLoopOutput:
         self._evaluation = evaluation = self._begin_evaluation(metric_key_prefix, description == "Prediction")
         if not self.is_in_train:
-            self._checks_next_batch, self._reduction = self._settings.run_checks, None
+            self._checks_next_batch, self._reduction = (
+                self._settings.run_checks,
+                OwnReduction(self._settings.loss_reduction),
+            )
         try:
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
@@ -374,7 +398,7 @@ class LossTrainer(HookedTrainer):
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
-        with nullcontext() if self._fast_paths is None else self._fast_paths.settling():
+        with self._one_pass("evaluation" if prediction_loss_only else "prediction"):
             return self._predict_batch(model, inputs, prediction_loss_only, ignore_keys)
 
     def _predict_batch(

@@ -9,8 +9,7 @@ from torch import nn
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..core.batches import count_rows
-from ..core.forward import is_encoder_decoder, own_module
-from ..core.randomness import seeded
+from ..core.model.forward import is_encoder_decoder, own_module
 from ..core.sequences.base import TokenFormat
 from ..core.sequences.causal import CausalFormat
 from ..core.sequences.encoder_decoder import EncoderDecoderFormat
@@ -20,6 +19,7 @@ from ..core.signatures import extends, overrides
 from ..errors import LossError, SettingError
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX, Term
+from ..models.boundary.randomness import seeded
 from .causal_lm import CausalLMArguments, CausalLMTrainer
 
 

@@ -14,8 +14,8 @@ from ...losses.sparsity import DeadLatents, L1Sparsity
 from ...losses.term import IGNORE_INDEX
 from ...metrics.autoencoding import image_sums, sparsity_sums, summarise
 from ...metrics.tally import Sums
+from ..model.engines import inside_forward
 from ..objective.evaluation import Evaluation, Request
-from ..upstream.engine import inside_forward
 from .anomalies import KEPT_LABELS, Scores, labels_of, ranking_figures
 from .inputs import is_signal
 from .measuring import bound_sums, latent_sums, reconstruction_sums, unpadded

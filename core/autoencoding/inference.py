@@ -20,10 +20,10 @@ from ...losses.latent import MMD
 from ...losses.precision import widened
 from ...metrics.tally import Tally
 from ...models.autoencoders import VariationalAutoencoder
+from ...models.boundary.randomness import seeded
 from ..loading.frames import as_rows
-from ..modes import evaluating
-from ..randomness import seeded
-from ..upstream.engine import inside_forward
+from ..model.engines import inside_forward
+from ..model.modes import evaluating
 from .anomalies import Scores, labels_of
 from .inputs import collate_with_optional_target, in_model_precision, is_signal
 from .latents import draw_like, encode

@@ -16,7 +16,7 @@ from ...errors import ModelError, SettingError
 from ...losses.autoencoding import LATENT_MASK, MASK, TARGET, TARGET_MASK
 from ...losses.base import Batch
 from ...models.autoencoders import Autoencoder, AutoencoderConfig
-from ..forward import forward_parameters
+from ..model.forward import forward_parameters
 from .patches import patches_of
 
 _SWITCHES = ("return_dict", "output_attentions", "output_hidden_states")

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...errors import ModelError
@@ -12,6 +11,7 @@ from ...losses.latent import importance_sampled_nll, kl_to_prior, posterior_of
 from ...losses.reconstruction import negative_log_likelihood
 from ...metrics.autoencoding import code_sums, error_sums, posterior_sums, sparsity_sums
 from ...metrics.tally import Sums
+from ...models.boundary.rounding import is_close, tolerance_of
 from .inputs import is_signal
 from .outputs import OutputScale, has_posterior
 
@@ -76,6 +76,6 @@ def _codebook_size(model: nn.Module, codes: Tensor, quantized: Tensor | None) ->
         if quantized is not None and quantized.numel() == codes.numel() * table.embedding_dim:
             entries = table(codes.clamp(0, table.num_embeddings - 1))
             ordered = [each.flatten().float().sort().values for each in (entries, quantized)]
-            if torch.allclose(ordered[0], ordered[1], rtol=0.02, atol=0.02 * float(ordered[1].abs().max())):
+            if is_close(ordered[0], ordered[1], tolerance_of(model, codes.device)):
                 return table.num_embeddings
     return None

@@ -16,7 +16,7 @@ from ...losses.reconstruction import BCE, MSE, ElementwiseLoss, Likelihood
 from ...losses.sparsity import DeadLatents
 from ...losses.term import Term
 from ...models.autoencoders.plain import OUTPUT_ACTIVATIONS, Autoencoder
-from ..forward import forward_parameters
+from ..model.forward import forward_parameters
 from .inputs import in_model_precision
 from .patches import patches_of
 

@@ -23,7 +23,7 @@ from ...losses.precision import widened
 from ...losses.reconstruction import ElementwiseLoss
 from ...losses.term import Term
 from ...models.autoencoders.plain import OUTPUT_ACTIVATIONS, Autoencoder
-from ..forward import call_forward
+from ..model.forward import call_forward
 from ..objective.own_loss import own_loss, own_term
 from ..objective.terms import SOLE_TERM
 from .dead_latents import sparse_autoencoders_in

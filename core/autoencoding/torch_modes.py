@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _SIGMOIDS = (torch.sigmoid, Tensor.sigmoid, torch.sigmoid_, Tensor.sigmoid_, torch.special.expit)
-_GAUSSIAN_DRAWS = (torch.randn, torch.randn_like, Tensor.normal_)
 
 
 class SigmoidWatch(TorchFunctionMode):
@@ -29,11 +28,18 @@ class SigmoidWatch(TorchFunctionMode):
 
 
 class WithoutGaussianNoise(TorchFunctionMode):
-    """Every standard normal draw is 0, so a variational model decodes the mean of its posterior."""
+    """Every normal draw is its mean, so a variational model decodes the mean of its posterior."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        return result.zero_() if func in _GAUSSIAN_DRAWS else result
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func in (torch.randn, torch.randn_like):
+            return result.zero_()
+        if func in (torch.normal, Tensor.normal_, torch.nn.init.normal_):
+            # The two that work in place take their tensor before the mean.
+            mean = kwargs.get("mean", next(iter(args[func is not torch.normal :]), 0.0))
+            return result.copy_(mean) if isinstance(mean, Tensor) else result.fill_(mean)
+        return result
 
 
 def _range(values: Tensor) -> Tensor:

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from ...errors import ModelError
 from ...losses.term import IGNORE_INDEX
-from ..forward import forward_arguments
-from ..modes import probing
-from ..sampling.tokens import is_full_precision
-from ..scoring.outputs import read_logits
-from ..upstream.engine import unwrap
+from ...models.boundary.probes import as_probed, precisely
+from ...models.boundary.rounding import SINGLE_PRECISION, is_close
+from ..model.forward import forward_arguments, read_logits
+from ..upstream.engine import has_sharded_parameters, unwrap
 
 _MOST_TOKENS = 256
 
@@ -50,18 +49,22 @@ def check_causal(model: nn.Module, inputs: Mapping[str, Any], labels: Tensor) ->
     changed = arguments[name].clone()
     changed[0, -1] = -changed[0, -1] if changed.is_floating_point() else (changed[0, -1] - 1).abs()
 
-    def predicted(row: Tensor) -> Tensor:
-        with probing(model, tokens.device):
-            return read_logits(model(**arguments | {name: row}))[0, -2].float()
+    def predictions() -> list[Tensor]:
+        rows = (as_probed(each) for each in (arguments[name], changed))
+        logits = [read_logits(model(**arguments | {name: each}))[0, -2].float() for each in rows]
+        return [each - each[each.abs() < 1e4].mean() for each in logits]
 
-    try:
-        first, second = (predicted(each) for each in (arguments[name], changed))
-    except (RuntimeError, ValueError, IndexError, AssertionError):
-        return  # The model takes only whole rows, or has a fault that the real batch will show.
-    # A mixture of experts rounds differently when another token joins an expert.
-    tolerance = 3e-5 if is_full_precision(model, tokens.device) else 0.1
-    finite = first.isfinite() & second.isfinite()
-    if shown.any() and (first - second)[finite].abs().mean() > tolerance * first[finite].std() + 1e-7:
+    def leaks(with_hooks: bool) -> bool:
+        try:
+            (first, second), within = precisely(model, tokens.device, predictions, with_hooks)
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            return False  # The model takes only whole rows, or has a fault that the real batch will show.
+        # Both calls have the same shapes, so only experts round differently. A new model's leak can be that slight.
+        within = within / 10 if within == SINGLE_PRECISION else within
+        return bool(shown.any() and not first.isnan().any() and not is_close(second, first, within))
+
+    # A hook of the user's may be what brings the mask, so the hooks have their say before the run is stopped.
+    if leaks(with_hooks=False) and (has_sharded_parameters(model) or leaks(with_hooks=True)):
         raise ModelError(
             f"{type(model).__name__} can see the tokens that it is to predict, so it would learn to copy them. Its "
             "attention must be causal: give it a causal mask, or set is_decoder=True in its config. For a masked "

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from accelerate import Accelerator, DistributedType
 from torch import Tensor, nn
 
-from ..modes import FrozenModules
+from ..model.modes import FrozenModules
 from ..settings import SafetySettings
 from .first_steps import FirstSteps
 from .non_finite import SkipCount, StepGuard

@@ -12,7 +12,7 @@ from ...collators.tensor import TensorCollator
 from ...errors import DataError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
-from ..forward import forward_parameters, own_module
+from ..model.forward import forward_parameters, own_module
 
 TOKEN_COLUMNS = ("input_ids", "attention_mask", "labels", "decoder_input_ids")
 

@@ -17,15 +17,13 @@ from ...errors import LossError
 from ...losses.adversarial import BalancedTerm, OpponentTerm
 from ...losses.base import Batch
 from ...losses.term import StepTerm, Term
+from ...models.boundary.randomness import RandomState, seeded
+from ...models.boundary.rounding import is_close, tolerance_of
 from ..checks.buffers import BufferBackup
-from ..randomness import RandomState, seeded
 from .balance import Balance
 from .joining import JoinedTerm, rows_of
 from .step import Step
 from .terms import Weights, is_trained, weighted_sum
-
-# Kernels may round differently without gradients, most of all in half precision. Another dropout mask is far larger.
-_TOLERANCE = 0.05
 
 
 class Rerun(NamedTuple):
@@ -96,7 +94,8 @@ class Coupling:
         terms, shares = dict(terms), self.step.shares(_separable(terms), batch, counts)
         coupled = _coupled_tensors(terms, weights, batch, counts)
         if self._position:
-            self._compare(coupled)
+            with self._accelerator.autocast():
+                self._compare(coupled, tolerance_of(rerun.model, self._accelerator.device))
         elif coupled:
             self._couple(coupled, Weighed(terms, shares, weights), state, rerun)
 
@@ -165,7 +164,8 @@ class Coupling:
         # A slice, such as the first token's state, would keep all of its base in memory.
         return _Preview(draws, {name: [each.detach().clone() for each in coupled[name]] for name in coupled})
 
-    def _compare(self, coupled: Mapping[str, list[Tensor]]) -> None:
+    def _compare(self, coupled: Mapping[str, list[Tensor]], within: float) -> None:
+        """Kernels may round differently without gradients. Another dropout mask makes a far larger difference."""
         earlier = self._previews[self._position - 1].tensors if self._previews else {}
         if differing := coupled.keys() ^ earlier.keys():
             raise _only_in_some(min(differing))
@@ -174,7 +174,7 @@ class Coupling:
                 raise _not_repeated(name)
             for now, then in zip(tensors, earlier[name], strict=True):
                 # The verdict stays on the device until the step ends.
-                changed = (now.detach().float() - then.float()).norm() > _TOLERANCE * then.float().norm()
+                changed = ~is_close(now, then, within) & then.isfinite().all()
                 self._changes[name] = changed | self._changes.get(name, False)
 
 

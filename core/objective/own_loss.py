@@ -12,7 +12,7 @@ from ...errors import LossError
 from ...losses.base import Batch
 from ...losses.term import Per, Term
 from ..batches import count_rows
-from ..forward import own_module
+from ..model.forward import own_module
 from .predictions import per_row
 from .step import denominator, weights_of
 

@@ -21,7 +21,7 @@ from ...losses.base import components
 from ...models.weight_files import read_weights, write_weights
 from ..checks.first_steps import abridged
 from ..graph import leaves
-from ..modes import evaluating
+from ..model.modes import evaluating
 from ..processes import average_gradients, copy_from_first_process
 from ..upstream.engine import shards_parameters
 from .balance import check_balancing
@@ -213,8 +213,10 @@ class LossParameters:
         return [module for module in self.module.modules() if isinstance(module, Adversarial)]
 
     def _place(self, model: nn.Module) -> None:
-        # A module that was spread over devices as it loaded can't be moved.
-        if self._trainable(model) and not any(hasattr(module, "hf_device_map") for module in self.module.modules()):
+        # A module that was spread over devices as it loaded can't be moved, and a teacher may have a device of its own.
+        is_on_host = all(each.is_cpu for each in (*self.module.parameters(), *self.module.buffers()))
+        is_spread = any(hasattr(module, "hf_device_map") for module in self.module.modules())
+        if (is_on_host or self._trainable(model)) and not is_spread:
             self.module.to(self._accelerator.device)
 
     def _warn_of_teachers(self, model: nn.Module) -> None:

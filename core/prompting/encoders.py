@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...losses.base import Batch
+from ...models.boundary.interception import Interception
 from ..batches import is_same, part_sizes
-from ..deferred.recipe import Weights
-from ..deferred.tensor import can_defer
-from ..forward import is_encoder_decoder
-from ..upstream.models import intercepted, is_compiled
-from ..upstream.stand_ins import temporarily
-from ..upstream.tensors import tree_flatten, tree_unflatten
+from ..fast.deferred.tensor import can_defer
+from ..model.forward import is_encoder_decoder
+from ..upstream.attributes import temporarily
+from ..upstream.models import is_compiled
+from ..upstream.tensors import times_changed, tree_flatten, tree_unflatten
 from .media import placeholder_ids
 
 
@@ -32,10 +32,11 @@ class _Result:
 
     def __post_init__(self) -> None:
         leaves = tree_flatten([self.arguments, self.output])[0]
-        self._versions = Weights([each for each in leaves if isinstance(each, Tensor)])
+        tensors = (each for each in leaves if isinstance(each, Tensor) and not each.is_inference())
+        self._versions = [(each, times_changed(each)) for each in tensors]
 
     def answers(self, arguments: list[Any]) -> bool:
-        return self._versions.are_unchanged() and is_same(self.arguments, arguments)
+        return all(times_changed(each) == then for each, then in self._versions) and is_same(self.arguments, arguments)
 
 
 @dataclass
@@ -60,10 +61,10 @@ class SharedEncoders:
         with ExitStack() as stack:
             for encoder, is_batched in _encoders(self.model).items():
                 run = functools.partial(self._run, encoder, is_batched)
-                if isinstance(encoder, nn.Module):
-                    stack.enter_context(intercepted(encoder, lambda _, *call, run=run: run(*call)))
-                else:
-                    stack.enter_context(temporarily(encoder.__self__, **{encoder.__name__: _stand_in(encoder, run)}))
+                owner, method = (
+                    (encoder, "forward") if isinstance(encoder, nn.Module) else (encoder.__self__, encoder.__name__)
+                )
+                stack.enter_context(Interception(owner, lambda _, *call, run=run: run(*call), method))
             yield
 
     def _run(self, encoder: Any, is_batched: bool, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -135,14 +136,6 @@ def _encoders(model: nn.Module) -> dict[Any, bool]:
         ]
         found |= dict.fromkeys(methods or towers, False)
     return {each: flag for each, flag in found.items() if isinstance(each, nn.Module) or inspect.ismethod(each)}
-
-
-def _stand_in(method: Any, run: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def shared(*args: Any, **kwargs: Any) -> Any:
-        return run(method, args, kwargs)
-
-    return shared
 
 
 def _split(output: Any, rows: int) -> list[Any]:

@@ -17,7 +17,7 @@ from ...errors import DataError, ModelError
 from ...losses.base import Batch
 from ..batches import part_sizes
 from ..devices import on_host
-from ..forward import adapter_arguments, forward_arguments, forward_parameters, own_module, transformers_models
+from ..model.forward import adapter_arguments, forward_arguments, forward_parameters, own_module, transformers_models
 
 Collator = TypeVar("Collator", bound=CausalLMCollator | EncoderDecoderCollator)
 

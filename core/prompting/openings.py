@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from ...errors import SettingError
 from ..batches import count_rows
-from ..forward import is_encoder_decoder, transformers_models
+from ..model.forward import is_encoder_decoder, transformers_models
 from ..upstream.generation import whisper_opening, writes_own_opening
 from .prompt import DECODER_IDS, Prompt, with_source_padded_right
 

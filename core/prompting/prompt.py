@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +13,15 @@ from torch import Tensor, nn
 from ...collators.columns import SIZES, Side
 from ...collators.media import PER_TOKEN
 from ...errors import ModelError
-from ..batches import count_rows, part_sizes, take_rows
+from ...models.boundary.probes import probing, remembered
+from ..batches import count_rows, is_right_padded, part_sizes, take_rows
 from ..devices import on_host, sent
-from ..forward import forward_arguments, is_encoder_decoder, transformers_models
-from ..modes import probing
-from ..shortcuts.paths import is_right_padded
+from ..model.forward import forward_arguments, is_encoder_decoder, transformers_models
 from ..upstream.engine import has_sharded_parameters
 
 DECODER_IDS = "decoder_input_ids"
 TOKEN_COMPANIONS = ("position_ids", *PER_TOKEN)
 """The columns that describe `input_ids` in any model."""
-_PER_TOKEN_IN: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 # These read their prompt in both directions, and tell the answer from it by a token type of 1.
 _PREFIX_MODELS = ("paligemma",)
 
@@ -125,23 +121,30 @@ def _is_ids(column: Tensor) -> bool:
 
 def _asked_of(model: nn.Module, inputs: Mapping[str, Any], key: str, names: Sequence[str]) -> list[str] | None:
     """The fewest of `names` that must grow with the tokens for the forward to run, or None if it can't be asked."""
-    known = _PER_TOKEN_IN.setdefault(model, set(TOKEN_COMPANIONS))
-    certain, doubtful = [name for name in names if name in known], [name for name in names if name not in known]
+    certain, doubtful = ([name for name in names if (name in TOKEN_COMPANIONS) == known] for known in (True, False))
     if not doubtful:
         return certain
-    if has_sharded_parameters(model) or is_encoder_decoder(model):
-        return None
     tokens = inputs[key]
     # A single entry would broadcast over any number of tokens.
-    for count in range(len(doubtful) + 1) if tokens.shape[1] > 1 else ():
-        for chosen in combinations(doubtful, count):
+    if has_sharded_parameters(model) or is_encoder_decoder(model) or tokens.shape[1] == 1:
+        return None
+
+    def fewest() -> list[str] | None:
+        for chosen in (each for count in range(len(doubtful) + 1) for each in combinations(doubtful, count)):
             prompt = Prompt._split(inputs, key, [*certain, *chosen]).take([0])
-            with probing(model, tokens.device), suppress(RuntimeError, IndexError, ValueError, AssertionError):
-                longer = prompt.followed_by(model, torch.zeros(1, 1, dtype=torch.long, device=tokens.device))
-                model(**forward_arguments(model, longer.inputs()))
-                known.update(chosen)
-                return [*certain, *chosen]
-    return None
+            try:
+                with probing(model, tokens.device):
+                    longer = prompt.followed_by(model, torch.zeros(1, 1, dtype=torch.long, device=tokens.device))
+                    model(**forward_arguments(model, longer.inputs()))
+                return list(chosen)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, IndexError, ValueError, AssertionError):
+                continue
+        return None
+
+    chosen = remembered(model, ("columns that follow the tokens", *sorted(doubtful)), fewest)
+    return None if chosen is None else [*certain, *chosen]
 
 
 def _continuation(model: Any, name: str, earlier: Tensor, ids: Tensor) -> Tensor:

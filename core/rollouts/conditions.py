@@ -15,7 +15,7 @@ from ...collators.media import MEDIA_COLUMNS, as_parts, columns_read, is_process
 from ...errors import DataError
 from ...models.embeds_as_ids import MEDIA_INPUTS
 from ..batches import is_same, runs_of_equal, take_rows
-from ..forward import forward_arguments, is_encoder_decoder
+from ..model.forward import forward_arguments, is_encoder_decoder
 from ..prompting.media import (
     NO_CONDITIONS,
     for_model,

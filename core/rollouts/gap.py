@@ -6,7 +6,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ..sampling.tokens import is_full_precision
+from ...models.boundary.rounding import tolerance_of
 from .cycle import SAMPLED, MicroBatch
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class GapMonitor:
         gap = float(total / count)
         # Half precision alone gives a few hundredths.
         if not self._has_warned and gap > 0.01:
-            self._has_warned = gap > 0.1 or (is_full_precision(policy, accelerator.device) and not uses_vllm)
+            self._has_warned = gap > 0.1 or (gap > tolerance_of(policy, accelerator.device) and not uses_vllm)
             if self._has_warned:
                 logger.warning(
                     f"logprob_gap is {gap:.3g} nats a token: completions are sampled from another distribution than "

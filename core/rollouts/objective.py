@@ -11,7 +11,7 @@ from ...errors import SettingError
 from ...losses.base import Batch, named_terms
 from ...losses.term import Term, Terms
 from ..batches import take_rows
-from ..modes import without_dropout
+from ..model.modes import without_dropout
 from ..objective.coupling import Coupling, Rerun
 from ..objective.step import Step
 from ..objective.terms import SOLE_TERM, TermLog, objective

@@ -13,10 +13,10 @@ from ...models.adapter_config import checked_adapter_settings
 from ...models.prompt_slots import Encoders
 from ...models.prompted_files import MANIFEST
 from ...models.prompted_lm import PromptedLM
-from ..forward import is_encoder_decoder, model_name
+from ..model.forward import is_encoder_decoder, model_name
+from ..model.parts import find_parts
+from ..model.stock import why_not_stock
 from ..sampling.forward import accepts
-from ..shortcuts.parts import find_parts
-from ..shortcuts.stock import why_not_stock
 
 
 def check_policy(model: Any, prompt: str, has_tokenizer: bool = True) -> None:

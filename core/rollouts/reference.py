@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import TrainerCallback
 
 from ...errors import CheckpointError, ModelError
-from ..modes import evaluating
+from ..model.modes import evaluating
 from ..upstream.tensors import is_saved_buffer, name_without_wrappers
 
 _OF_THE_POLICY = ("config", "generation_config", "device", "dtype")
@@ -48,16 +48,20 @@ class FrozenPolicy(nn.Module):
     def swapped_in(self) -> Iterator[nn.Module]:
         """The policy, holding the reference's weights for the length of a block."""
         self._copy_new_weights()
-        self._swap()
+        held: dict[str, Tensor] = {}
         try:
+            for name, own, theirs in self._pairs():
+                held[name] = _values_to_restore(theirs)
+                _put(theirs, own)
+            torch.clear_autocast_cache()
             yield self._policy[0]
         finally:
-            self._swap()
+            self._restore(held)
 
     def move_towards_policy(self, share: float) -> None:
         """Mix `share` of the policy's weights into the reference's."""
-        for own, theirs in self._pairs():
-            own.lerp_(theirs, share)
+        for _, own, theirs in self._pairs():
+            own.lerp_(_local(theirs.data), share)
 
     def whole_weights(self) -> dict[str, Tensor]:
         """The weights, unsharded and on the CPU. Every process must call this."""
@@ -103,8 +107,8 @@ class FrozenPolicy(nn.Module):
             holder = holder.get_submodule(part)
         holder.register_parameter(leaf, nn.Parameter(weight, requires_grad=False))
 
-    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each weight beside the policy's, as local tensors of one type to change in place."""
+    def _pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each weight, as a local tensor of the same type, beside the policy's."""
         tensors = self._policy_tensors()
         for name, own in self.state_dict().items():
             theirs = tensors[name]
@@ -114,14 +118,42 @@ class FrozenPolicy(nn.Module):
                 own = own.to(theirs.device, theirs.dtype)
                 if isinstance(theirs, DTensor) and not isinstance(own, DTensor):
                     own = distribute_tensor(own, theirs.device_mesh, theirs.placements)
-                yield _local(own), _local(theirs.data)
+                yield name, _local(own), theirs
             self._keep(name, own.cpu() if hasattr(theirs, "ds_id") else own)
 
-    def _swap(self) -> None:
-        for own, theirs in self._pairs():
-            held = theirs.clone()
-            theirs.copy_(own)
-            own.copy_(held)
+    def _restore(self, held: dict[str, Tensor]) -> None:
+        """Give the policy its weights back. Doing so twice does no harm, so an interrupt makes it start again."""
+
+        def restore() -> None:
+            for name, tensor in self._policy_tensors().items():
+                if name in held:
+                    with _gathered(tensor):
+                        _put(tensor, held[name])
+            torch.clear_autocast_cache()
+
+        try:
+            restore()
+        except BaseException:
+            restore()
+            raise
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) or hasattr(tensor, "ds_id")
+
+
+def _values_to_restore(tensor: Tensor) -> Tensor:
+    if hasattr(tensor, "ds_id"):
+        return tensor.data.to("cpu", copy=True)
+    return _local(tensor.data).clone() if _is_sharded(tensor) else tensor.data
+
+
+def _put(tensor: Tensor, values: Tensor) -> None:
+    """An engine knows its shards by their memory. Any other tensor is only pointed at the values."""
+    if _is_sharded(tensor):
+        _local(tensor.data).copy_(values)
+    else:
+        tensor.data = values
 
 
 def _local(tensor: Tensor) -> Tensor:

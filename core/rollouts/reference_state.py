@@ -15,8 +15,8 @@ from trl.trainer.callbacks import SyncRefModelCallback
 from ...errors import CheckpointError
 from ...models.weight_files import read_metadata, read_weights, write_weights
 from ..checkpoints.run_folder import final_path
+from ..model.stand_ins import as_transformers_model
 from ..upstream.engine import unwrap
-from ..upstream.stand_ins import as_transformers_model
 from .reference import FollowPolicy, FrozenPolicy, freeze_given_reference
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from ...collators.columns import RowError, pad
 from ...errors import DataError, LossError, ModelError, SettingError
 from ..batches import runs_of_equal
 from ..checks.vocabulary import check_token_ids, vocabulary_sizes
-from ..positions import context_length
+from ..model.positions import context_length
 from ..sampling.own_generate import through_first_eos, token_lists
 
 ROW_NUMBER = "trainersmith.row"

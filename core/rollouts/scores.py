@@ -12,7 +12,7 @@ from ..devices import on_host
 
 
 @dataclass
-class Sequences:
+class Rollouts:
     """Left-padded prompts and right-padded completions, with the data set's row and the group of each."""
 
     prompt_ids: Tensor
@@ -49,7 +49,7 @@ class Sequences:
             yield type(self)(**{name: values[start : start + size] for name, values in vars(self).items()})
 
 
-class Scores(NamedTuple):
+class TokenScores(NamedTuple):
     """Log-probabilities and entropies shaped like the completions, and a mixture of experts' auxiliary loss."""
 
     log_probs: Tensor
@@ -57,7 +57,7 @@ class Scores(NamedTuple):
     aux_loss: Tensor | None
 
     @classmethod
-    def join(cls, parts: Sequence["Scores"]) -> "Scores":
+    def join(cls, parts: Sequence["TokenScores"]) -> "TokenScores":
         entropies = [part.entropy for part in parts if part.entropy is not None]
         aux_losses = [part.aux_loss for part in parts if part.aux_loss is not None]
         return cls(

@@ -12,12 +12,12 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from ...collators.columns import SIZES
 from ...losses.base import Batch
-from ..deferred.tensor import recipe_of
-from ..forward import forward_parameters
+from ..fast.cached import Cached
+from ..fast.deferred.reading import rows_at
+from ..fast.packed_attention import without_cudnn
+from ..model.forward import forward_parameters, read_logits
+from ..model.stock import why_not_stock
 from ..prompting.prompt import DECODER_IDS, Prompt
-from ..scoring.outputs import read_logits
-from ..shortcuts.cached import Cached
-from ..shortcuts.stock import why_not_stock
 
 Announce = Callable[[Batch, Sequence[int]], None]
 
@@ -28,7 +28,7 @@ def accepts(function: Callable[..., Any], name: str) -> bool:
     return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-class Sequences:
+class Continuations:
     """A batch of prompts, and the logits that a module's forward gives for what follows them.
 
     The forward always gets each row whole. Padding goes last, where a causal module can't see it, so that each row gets
@@ -36,11 +36,11 @@ class Sequences:
 
     Args:
         announce: Is told each call's conditions, and the rows that they come from.
-        cached: The shortcuts that are installed on the module. They are told how each call continues the last.
+        cached: The fast paths that are installed on the module. They are told how each call continues the last.
     """
 
     def __init__(self, module: Any, prompt: Prompt, announce: Announce, cached: Cached | None) -> None:
-        self.module, self.prompt, self.cached, self._announce = module, prompt, cached, announce
+        self.module, self.prompt, self.cached, self.announce = module, prompt, cached, announce
         self.mask, self.encoder_decoder = prompt.mask, prompt.key == DECODER_IDS
         self._takes_mask = accepts(module.forward, "attention_mask")
         self._stock_arguments = forward_parameters(module) if why_not_stock(module) is None else {}
@@ -63,18 +63,20 @@ class Sequences:
         # Where the logits can't be deferred, this keeps a stock model from computing them for the whole prompt.
         savings = {"logits_to_keep": -int(columns.min()), "use_cache": False}
         inputs |= {name: value for name, value in savings.items() if name in self._stock_arguments}
-        self._announce(whole.conditions, chosen)
+        self.announce(whole.conditions, chosen)
         if self.cached is not None:
             self.cached.next_step(None if self.encoder_decoder else real, parents)
-        logits = recipe_of(read_logits(self.module(**inputs)))
-        places = torch.arange(1, len(rows) + 1)[:, None] * logits.positions[1] + columns
-        return logits.rows(places.flatten()).view(*places.shape, -1)
+        # Each token makes the keys longer, and each row that finishes makes them fewer.
+        with without_cudnn():
+            logits = read_logits(self.module(**inputs))
+        places = torch.arange(1, len(rows) + 1)[:, None] * logits.shape[1] + columns
+        return rows_at(logits, places.flatten()).view(*places.shape, -1)
 
 
 class ForwardOnly(PreTrainedModel, GenerationMixin):
-    """Presents `Sequences` as a transformers model, so that upstream's `generate` can continue them."""
+    """Presents `Continuations` as a transformers model, so that upstream's `generate` can continue them."""
 
-    def __init__(self, prompts: Sequences) -> None:
+    def __init__(self, prompts: Continuations) -> None:
         config = PreTrainedConfig()
         config.num_hidden_layers = 1
         super().__init__(config)

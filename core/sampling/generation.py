@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from ...errors import DataError
 from ..batches import count_rows, take_rows
-from ..positions import context_length
+from ..model.positions import context_length
 from ..upstream.generation import SelfContainedConfig
 from .tokens import generate_tokens
 

@@ -2,14 +2,10 @@
 
 It is passed to `generate` as `custom_generate`, so upstream still turns the generation config into logits processors
 and stopping criteria. From the same seed it draws the same tokens as upstream's loop.
-
-With a static cache it runs ahead of the device instead: it keeps every row, and looks at their state only now and then.
 """
 
 import itertools
-from collections import deque
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,10 +14,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, MinLengthLogitsProcessor, StoppingCriteriaList
 
-from ...errors import ModelError
 from ..devices import on_host, sent
-from ..randomness import RandomState
-from ..shortcuts.lookahead import TOKENS_BETWEEN_LOOKS, Lookahead, Misled
+from ..fast.kernels import Pace
 from .forward import ForwardOnly
 
 
@@ -67,31 +61,24 @@ class DecodingLoop:
         **model_kwargs: Any,
     ) -> Completions:
         process, cached = _without_repeats(logits_processor, generation_config), model.prompts.cached
-        decode = partial(self._decode, model, input_ids, process, stopping_criteria, generation_config)
-        if cached is not None and cached.lookahead.is_on:
-            self._plan(cached.lookahead, input_ids.shape[1], process, stopping_criteria)
-            if cached.lookahead.is_on:
-                # If a check fails, the tokens are drawn again from the same state, with a look at each one.
-                draws = RandomState(input_ids.device)
-                with suppress(Misled):
-                    return decode(cached.lookahead)
-                draws.restore()
-        return decode(None)
+        pace = Pace() if cached is None else cached.pace
+        decode = partial(self._decode, model, input_ids, process, stopping_criteria, generation_config, pace)
+        assert stopping_criteria.max_length is not None
+        tokens = max(stopping_criteria.max_length - input_ids.shape[1], 1)
+        tokens = tokens if self.room is None else min(tokens, int(on_host(self.room).max()))
+        return pace.run(decode, tokens, self._obstacle(tokens, [*process, *stopping_criteria]), input_ids.device)
 
-    def _plan(self, ahead: Lookahead, start: int, process: LogitsProcessorList, criteria: StoppingCriteriaList) -> None:
-        """Tell the lookahead how many tokens are to come, or why the loop can't run ahead."""
-        assert criteria.max_length is not None
-        ahead.tokens = max(criteria.max_length - start, 1)
+    def _obstacle(self, tokens: int, parts: Sequence[object]) -> str | None:
+        """Why every token must be looked at before the next is made, or None."""
         if self.synced:
-            ahead.stop("the parameters are sharded")
-        for each in (*process, *criteria):
+            return "the parameters are sharded"
+        for each in parts:
             # One that keeps state would be misled by tokens that are thrown away.
             if not type(each).__module__.startswith(("transformers.", "trainersmith.")):
-                ahead.stop(f"{type(each).__name__} is not one of transformers' logits processors or stopping criteria")
-        if self.room is not None:
-            ahead.tokens = min(ahead.tokens, int(on_host(self.room).max()))
-            if on_host(self.room).min() < ahead.tokens:
-                ahead.stop("a row could outgrow the model's context")
+                return f"{type(each).__name__} is not one of transformers' logits processors or stopping criteria"
+        if self.room is not None and on_host(self.room).min() < tokens:
+            return "a row could outgrow the model's context"
+        return None
 
     def _decode(
         self,
@@ -100,7 +87,7 @@ class DecodingLoop:
         process: Any,
         criteria: StoppingCriteriaList,
         config: GenerationConfig,
-        ahead: Lookahead | None,
+        pace: Pace,
     ) -> Completions:
         batch_size, device, temperature = len(input_ids), input_ids.device, sampling_temperature(config)
         progress = _Progress(batch_size, device, criteria, self.room)
@@ -113,33 +100,27 @@ class DecodingLoop:
             return model.prompts.logits(rows, new_ids, parents)[:, 0].to(device, torch.float32)
 
         logits = next_logits(firsts, None)[sent(parents, device)]
-        draws: deque[RandomState] = deque(maxlen=TOKENS_BETWEEN_LOOKS)
         for count in itertools.count(1):
             if len(running) < batch_size:
                 # Processors keep state for each row, so they always see the whole batch.
                 logits = logits.new_zeros(batch_size, logits.shape[1]).index_copy_(0, sent(running, device), logits)
             scores = process(input_ids, logits.clone())
-            tokens = _sample(scores, progress.unfinished, ahead) if config.do_sample else scores.argmax(dim=1)
+            tokens = (
+                pace.sample(scores.softmax(dim=1), progress.unfinished) if config.do_sample else scores.argmax(dim=1)
+            )
             input_ids, scaled = torch.cat([input_ids, tokens[:, None]], dim=1), logits / temperature
             progress.add(input_ids, tokens, scaled.gather(1, tokens[:, None])[:, 0] - scaled.logsumexp(1))
-            if ahead is not None:
-                draws.append(RandomState(device))
-                if count > 1:
-                    # A finished row repeats an earlier token, since the forward might mask an EOS as padding.
-                    input_ids[:, -1] = tokens.where(progress.unfinished, input_ids[:, -2])
 
-            if ahead is None or ahead.looks_after(count):
+            if pace.waits_after(count, input_ids, progress.unfinished):
                 keep = progress.unfinished.cpu()[running].nonzero()[:, 0]
                 if not (_any_process(len(keep), device) if self.synced else len(keep)):
                     break
-                if len(keep) and (ahead is None or not ahead.is_on):
+                if len(keep) and pace.drops_rows:
                     running, parents = running[keep], parents[keep]
             logits, parents = next_logits(running, parents), torch.arange(len(running))
 
         completions = progress.completions()
-        if draws:
-            # The draws that followed the end of the last row are taken back.
-            draws[max(map(len, completions.ids)) - count - 1].restore()
+        pace.finish(count - max(map(len, completions.ids)))
         return completions
 
 
@@ -184,21 +165,6 @@ def _without_repeats(processors: LogitsProcessorList, config: GenerationConfig) 
     return LogitsProcessorList(
         each for each in processors if each not in repeats or each.min_length != config.min_length
     )
-
-
-def _sample(scores: Tensor, unfinished: Tensor, ahead: Lookahead | None) -> Tensor:
-    probabilities = scores.softmax(dim=1)
-    is_invalid = probabilities[:, 0].isnan()
-    if ahead is not None:
-        ahead.doubt("the logits are NaN or infinite", is_invalid & unfinished)
-        # This is how `torch.multinomial` draws, less its checks, which on a GPU wait or else end the process.
-        return (probabilities / torch.empty_like(probabilities).exponential_()).argmax(dim=1)
-    if is_invalid.any():
-        raise ModelError(
-            "The model's logits are NaN or infinite, or the generation config rules out every token, so nothing can "
-            "be sampled. Check the weights and the prompt for NaN, and prefer bf16 to fp16."
-        )
-    return torch.multinomial(probabilities, num_samples=1)[:, 0]
 
 
 def _any_process(remaining: int, device: torch.device) -> bool:

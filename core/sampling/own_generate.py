@@ -3,21 +3,24 @@
 import inspect
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ...collators.columns import SIZES
 from ...errors import ModelError
+from ...models.boundary.probes import probing, remembered
+from ...models.boundary.rounding import is_close
 from ..devices import on_host
-from ..forward import forward_arguments
-from ..modes import probing
+from ..model.forward import forward_arguments, read_logits
 from ..prompting.media import named_conditions
 from ..prompting.prompt import DECODER_IDS, Prompt
-from ..scoring.outputs import read_logits
 from ..upstream.engine import has_sharded_parameters
+from ..upstream.tensors import tree_flatten
 from .forward import Announce, accepts
 from .loop import Completions, sampling_temperature
 
@@ -125,8 +128,8 @@ def _arguments(model: Any, prompt: Prompt) -> dict[str, Any]:
     inputs, read = prompt.inputs(), {*_MAIN_INPUTS, "attention_mask", *named_conditions(model)}
     # A column that the forward only swallows with its `**kwargs` would be refused by upstream's `generate`.
     unnamed = inputs.keys() - {*read, SIZES, DECODER_IDS}
-    if unnamed and not has_sharded_parameters(model) and _answers_differ(model, prompt, unnamed):
-        read |= {name for name in unnamed if _answers_differ(model, prompt, {name})}
+    if unnamed and not has_sharded_parameters(model):
+        read |= remembered(model, ("columns read", *sorted(unnamed)), partial(_columns_read, model, prompt, unnamed))
     # Positions that merely count the tokens are those that any `generate` assumes.
     positions = prompt.tokens.get("position_ids")
     if positions is not None and positions.ndim == 2:
@@ -134,23 +137,44 @@ def _arguments(model: Any, prompt: Prompt) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name in read}
 
 
-def _answers_differ(model: Any, prompt: Prompt, left_out: Set[str]) -> bool:
-    """Whether the forward, given any row without these columns, fails or predicts another next token distribution."""
-
-    def last_logits(inputs: Mapping[str, Any]) -> Tensor:
-        with probing(model, prompt.values.device):
-            return read_logits(model(**forward_arguments(model, inputs)))[:, -1]
-
+def _columns_read(model: Any, prompt: Prompt, names: Set[str]) -> set[str]:
+    """Those of `names` that the forward uses. Its outputs wouldn't show one whose effect starts at zero."""
+    read: set[str] = set()
     for row in range(len(prompt)):
         inputs = prompt.take([row]).padded("right").inputs()
-        whole = last_logits(inputs)
+        read |= _read_of(model, inputs, (names & inputs.keys()) - read, prompt.values.device)
+    return read
+
+
+def _read_of(model: Any, inputs: Mapping[str, Any], names: Set[str], device: torch.device) -> set[str]:
+    def logits(without: str | None = None) -> Tensor:
+        with probing(model, device):
+            return read_logits(model(**forward_arguments(model, {n: v for n, v in inputs.items() if n != without})))
+
+    def is_needed(name: str) -> bool:
         try:
-            without = last_logits({name: value for name, value in inputs.items() if name not in left_out})
+            return not is_close(logits(without=name), whole, 0.0)
         except (KeyError, TypeError, AttributeError):
             return True
-        if not torch.allclose(whole, without, equal_nan=True):
-            return True
-    return False
+
+    with _Uses({id(inputs[name]): name for name in names if isinstance(inputs[name], Tensor)}) as uses:
+        whole = logits()
+    # Nothing tells of a look at a list or a string, so those are left out in turn.
+    return {*uses.names, *(name for name in names if not isinstance(inputs[name], Tensor) and is_needed(name))}
+
+
+class _Uses(TorchFunctionMode):
+    """Notes which of some tensors, known by their ids, any operation is given."""
+
+    def __init__(self, watched: Mapping[int, str]) -> None:
+        super().__init__()
+        self._watched, self.names = watched, set[str]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.update(
+            self._watched[id(each)] for each in tree_flatten((args, kwargs))[0] if id(each) in self._watched
+        )
+        return func(*args, **kwargs or {})
 
 
 class _Recorder(LogitsProcessor):

@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,25 +13,31 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 from transformers.trainer_utils import unwrap_peft_model
 
+from ...collators.columns import pad
 from ...errors import DataError, SettingError
 from ...losses.base import Batch
-from ..forward import transformers_models
-from ..modes import evaluating
-from ..positions import context_length
+from ...losses.term import IGNORE_INDEX
+from ...models.boundary.hooks import home_of
+from ...models.boundary.randomness import RandomState
+from ...models.boundary.rounding import tolerance_of
+from ..devices import on_host, sent
+from ..fast.cached import Cached, allows_left_padding
+from ..fast.call import Call, Unsupported
+from ..fast.paths import FastPaths
+from ..fast.report import CACHED_DECODING
+from ..model.forward import transformers_models
+from ..model.modes import evaluating
+from ..model.parts import adapter_that_mixes, find_parts, long_context_start
+from ..model.positions import context_length
+from ..model.stock import why_not_stock
 from ..prompting.encoders import SharedEncoders
 from ..prompting.media import placeholder_ids
 from ..prompting.openings import WHISPER_OPTIONS, prompt_for
 from ..prompting.prompt import DECODER_IDS, Prompt
-from ..shortcuts.cached import Cached, allows_left_padding
-from ..shortcuts.call import Call, Unsupported
-from ..shortcuts.parts import adapter_that_mixes, find_parts, long_context_start
-from ..shortcuts.paths import FastPaths
-from ..shortcuts.report import CACHED_DECODING
-from ..shortcuts.stock import why_not_stock
+from ..scoring.scorer import Scorer
 from ..upstream.engine import unwrap
 from ..upstream.generation import SelfContainedConfig, writes_own_opening
-from ..upstream.models import has_mixed_precision_forward, home_of
-from .forward import Announce, ForwardOnly, Sequences
+from .forward import Announce, Continuations, ForwardOnly
 from .loop import Completions as Completions
 from .loop import DecodingLoop, sampling_temperature
 from .own_generate import call_generate, through_first_eos
@@ -73,13 +78,13 @@ def generate_tokens(
         returns_prompt: Whether the model's own `generate` returns the prompt too. By default, it is taken to if
             every row starts with its whole prompt.
         synced: Make the same number of calls on every process, as sharded parameters need.
-        paths: The trainer's shortcuts, which may be off, and which keep the report.
+        paths: The trainer's fast paths, which may be off, and which keep the report.
         **generate_kwargs: Passed to `generate`, such as `tokenizer` or `logits_processor`.
     """
     module: Any = unwrap(model)
     config = with_model_defaults(config, module)
     # An engine may have gathered the parameters for generation, although they are sharded in training.
-    paths = FastPaths(sharded=synced) if paths is None else replace(paths, sharded=synced)
+    paths = FastPaths(sharded=synced) if paths is None else paths.with_sharding(synced)
     with torch.inference_mode(False), torch.no_grad(), evaluating(module):
         prompt = prompt_for(module, inputs, config, generate_kwargs)
         if not (filled := prompt.real.any(dim=1)).all():
@@ -94,7 +99,7 @@ def generate_tokens(
         with nullcontext() if synced and prompt.key != DECODER_IDS else encoders.installed():
             extra = {name: value for name, value in generate_kwargs.items() if name not in WHISPER_OPTIONS}
             if not _needs_own_generate(module, config, extra, prompt.key == "input_ids" and not synced):
-                # The shortcuts are Python code between the model's layers, which a compiled graph would leave out.
+                # The fast paths are Python code between the model's layers, which a compiled graph would leave out.
                 with torch.compiler.set_stance("force_eager"), suppress(_CacheOutOfReach):
                     return _from_forward(module, prompt, announce, config, loop, extra, paths)
             paths.report.note(
@@ -200,12 +205,12 @@ def _from_forward(
 ) -> Completions:
     """Generate through the module's forward, with a cache inside it unless that turns out to change the result."""
     cached = (_CachedIfInReach if prompt.key == "input_ids" else Cached)(paths, module, reads_tokens_only=True)
-    whole = Sequences(module, prompt, announce, None)
-    with paths.settling():
+    whole, draws = Continuations(module, prompt, announce, None), RandomState(prompt.values.device)
+    with paths.one_pass("sampling", runs_users_code=False):
         try:
             with cached.installed(within_compiled=True):
-                completions = _generate(Sequences(module, prompt, announce, cached), config, loop, extra)
-            if cached.unvouched is None or _agrees(whole, completions, config):
+                completions = _generate(Continuations(module, prompt, announce, cached), config, loop, extra)
+            if cached.unvouched is None or _agrees(whole, completions, config, paths):
                 return completions
         except (TypeError, ValueError, RuntimeError, IndexError, AttributeError):
             # If the fault isn't the cache's, the whole rows raise it again.
@@ -214,10 +219,15 @@ def _from_forward(
         reason = f"{cached.unvouched}, and that code gives other logits for one token at a time"
         paths.report.say(logging.WARNING, f"Each new token runs the whole sequence, because {reason}.")
         cached.fall_back(reason)
+        for backbone in find_parts(module, within_compiled=True)[0]:
+            paths.rest(CACHED_DECODING, backbone, reason)
+        draws.restore()
         return _generate(whole, config, loop, extra)
 
 
-def _generate(prompts: Sequences, config: GenerationConfig, loop: DecodingLoop, extra: dict[str, Any]) -> Completions:
+def _generate(
+    prompts: Continuations, config: GenerationConfig, loop: DecodingLoop, extra: dict[str, Any]
+) -> Completions:
     """Upstream's `generate`, with our loop wherever that honours the whole config."""
     model, config = ForwardOnly(prompts), copy.deepcopy(config)
     config.use_cache, config.cache_implementation, config.prefill_chunk_size = False, None, None
@@ -236,28 +246,23 @@ def _generate(prompts: Sequences, config: GenerationConfig, loop: DecodingLoop, 
     return Completions([through_first_eos(row, config) for row in sequences.tolist()])
 
 
-def _agrees(whole: Sequences, completions: Completions, config: GenerationConfig) -> bool:
-    """Whether two of the rows, run whole, give the log-probabilities that they were sampled with.
+def _agrees(whole: Continuations, completions: Completions, config: GenerationConfig, paths: FastPaths) -> bool:
+    """Whether every token has, in its whole row, the log-probability that it was sampled with.
 
     This is checked on every call, since an addition that starts at zero agrees at first.
     """
     if completions.log_probs is None:
         return False
-    lengths, mask = [len(ids) for ids in completions.ids], whole.mask
-    for row in {int(mask.sum(dim=1).argmin()), lengths.index(max(lengths))}:
-        ids = mask.new_tensor([completions.ids[row]])
-        logits = whole.logits(torch.tensor([row]), ids[:, :-1], count=lengths[row])[0]
-        expected = (logits.float() / sampling_temperature(config)).log_softmax(1).gather(1, ids[0, :, None])
-        gap = (expected[:, 0] - expected.new_tensor(completions.log_probs[row])).abs().mean()
-        if not gap <= (1e-3 if is_full_precision(whole.module, mask.device) else 0.05):
-            return False
-    return True
-
-
-def is_full_precision(module: nn.Module, device: torch.device) -> bool:
-    """Whether two ways to compute the module's logits should agree to rounding in fp32."""
-    autocast = torch.is_autocast_enabled(device.type) or has_mixed_precision_forward(module)
-    return not autocast and all(parameter.element_size() >= 4 for parameter in module.parameters())
+    module, device = whole.module, whole.mask.device
+    labels = sent(pad([torch.tensor(ids) for ids in completions.ids], IGNORE_INDEX), device)
+    inputs = whole.prompt.scoring_inputs(module, labels.clamp(min=0), on_host(labels) != IGNORE_INDEX)
+    whole.announce(whole.prompt.conditions, range(len(labels)))
+    scorer = Scorer(paths.off, paths.sharded)
+    with scorer.paths.one_pass("checking", runs_users_code=False):
+        expected = scorer(module, inputs, labels, sampling_temperature(config)).log_probs
+    sampled = pad([torch.tensor(each) for each in completions.log_probs], 0).to(expected)
+    # A log-probability near 0 has the rounding of the logits that it is a difference of.
+    return bool(((sampled - expected).abs() <= tolerance_of(module, device) * expected.abs().clamp(min=2)).all())
 
 
 def _rows_of_equal_length(mask: Tensor) -> list[list[int]]:

@@ -1,41 +1,56 @@
 """The hidden states of a forward pass, which the model itself may not return."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...errors import LossError
+from ...models.boundary.randomness import RandomState
+from ..fast.deferred.reading import some_rows
+from ..fast.paths import FastPaths
+from ..model.replay import ModelState, Replay
+
+_LAST_LAYER_ONLY = "last layer only"
 
 
 class HiddenStates:
     """Keeps what the backbone returns during one forward pass.
 
-    Args:
-        every_layer: Whether to ask the backbone for all its layers, not only the last.
+    Keeping every layer costs memory, so that starts when a loss first asks for an inner one, by repeating that call.
     """
 
-    def __init__(self, every_layer: bool) -> None:
-        self.every_layer = every_layer
-        self._calls: list[tuple[Tensor | None, Any]] = []
+    def __init__(self, paths: FastPaths) -> None:
+        self._paths = paths
+        self._calls: list[tuple[Tensor | None, Callable[[], Any]]] = []
 
-    def observe(self, call: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-        output = call(**keywords | ({"output_hidden_states": True} if self.every_layer else {}))
-        if isinstance(output, Mapping):
-            self._calls.append((output.get("last_hidden_state"), output.get("hidden_states")))
-        else:
-            self._calls.append((output[0], None))
+    @property
+    def is_empty(self) -> bool:
+        return not self._calls
+
+    def observe(self, backbone: nn.Module, call: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+        paths, every_layer = self._paths, keywords | {"output_hidden_states": True}
+        draws = RandomState(device := next(backbone.parameters()).device)
+        output = call(**every_layer if paths.why_resting(_LAST_LAYER_ONLY, backbone) else keywords)
+        last, layers = _states_in(output)
+        if layers is not None or last is None or not paths.current.runs_users_code:
+            self._calls.append((last, lambda: layers))
+            return output
+        replay = Replay(None if paths.sharded else ModelState(backbone), draws, device)
+        self._calls.append(
+            (last, cache(partial(_repeated, paths, replay, backbone, partial(call, **every_layer), last)))
+        )
         return output
 
-    def layer(self, index: int, returned: Any) -> Tensor | None:
-        """A layer's states, or None if a pass with `every_layer` is needed. What the model `returned` wins."""
-        layers = _returned_layers(returned)
+    def layer(self, index: int, returned: Any) -> Tensor:
+        """A layer's states. What the model `returned` wins."""
+        layers = returned_layers(returned)
         if layers is None and len(self._calls) == 1:
-            last, layers = self._calls[0]
+            last, every_layer = self._calls[0]
             if index == -1 and last is not None:
                 return last
-        if layers is None and len(self._calls) < 2 and not self.every_layer:
-            return None
+            layers = every_layer()
         if layers is None:
             raise LossError(
                 f"outputs.hidden({index}) found no hidden states: the model made {len(self._calls)} calls of a "
@@ -46,7 +61,25 @@ class HiddenStates:
         return layers[index]
 
 
-def _returned_layers(output: Any) -> Sequence[Tensor] | None:
+def _repeated(paths: FastPaths, replay: Replay, backbone: nn.Module, call: Callable[[], Any], last: Tensor) -> Any:
+    paths.rest(_LAST_LAYER_ONLY, backbone, "the loss reads an inner layer", passes=None)
+    outputs = []
+
+    def repeat() -> Tensor:
+        outputs.append(_states_in(call()))
+        return some_rows(outputs[-1][0])
+
+    replay.require_same(repeat, some_rows(last), "an inner layer's hidden states")
+    return outputs[0][1]
+
+
+def _states_in(output: Any) -> tuple[Any, Any]:
+    if isinstance(output, Mapping):
+        return output.get("last_hidden_state"), output.get("hidden_states")
+    return output[0], None
+
+
+def returned_layers(output: Any) -> Sequence[Tensor] | None:
     for name in ("decoder_hidden_states", "hidden_states"):
         layers = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         if layers is not None:

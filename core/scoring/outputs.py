@@ -3,37 +3,23 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...errors import LossError, ModelError
-from ..deferred.feature_rules import cast, elementwise
-from ..deferred.recipe import Recipe, in_chunks
-from ..deferred.tensor import recipe_of
+from ...errors import LossError
 from ..devices import on_host, sent
-from ..modes import evaluating
+from ..fast.deferred.feature_rules import cast, elementwise
+from ..fast.deferred.per_token import PaddingRead, PerToken, in_chunks
+from ..fast.deferred.reading import read, rows_at
+from ..model.forward import read_logits
+from ..model.modes import evaluating
 
 _EXTRAS = {"entropy", "is_top"}
-
-
-def read_logits(output: Any) -> Tensor:
-    """The logits in a model's output: bare, `.logits`, `["logits"]`, or the first sequence in a tuple."""
-    if isinstance(output, tuple | list):
-        logits = next((part for part in output if isinstance(part, Tensor) and part.ndim == 3), None)
-    else:
-        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    if not isinstance(logits, Tensor) or logits.ndim != 3:
-        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(output).__name__}"
-        raise ModelError(
-            f"The model's forward returned {found}. It must return logits shaped (batch, positions, vocabulary): "
-            'bare, as `.logits` or as `["logits"]`.'
-        )
-    return logits
 
 
 @dataclass(frozen=True)
@@ -41,14 +27,14 @@ class Forward:
     """A finished forward pass.
 
     Attributes:
-        recipe: The logits, which may not have been computed.
+        logits: They may be deferred.
         columns: `(B, T)`, the column of the logits for each position of the input.
         raw: What the model returned.
         hidden: Gives a layer's hidden states.
         padded: Calls the model again, where `raw` doesn't hold the true values at the padding.
     """
 
-    recipe: Recipe
+    logits: Tensor
     columns: Tensor
     raw: Any
     hidden: Callable[[int], Tensor]
@@ -75,7 +61,7 @@ class TokenOutputs:
         self._forward, self._scored, self._places = forward, scored, places
         self._usual_extras, self._rescore = usual_extras, rescore
         self._statistics: dict[str, Tensor] = {}
-        self._recipe = _tempered(forward.recipe, temperature)
+        self._temperature = temperature
         self._own_rows = torch.arange(len(labels))
         self.token_shape = labels.shape
         self._labels = sent(on_host(labels).flatten()[on_host(scored)], scored.device)
@@ -116,15 +102,15 @@ class TokenOutputs:
 
     def hidden(self, layer: int = -1) -> Tensor:
         """The hidden state that predicts each label, `(B, T, features)`. Layer 0 is the embeddings."""
-        states, (rows, width) = recipe_of(self._forward.hidden(layer)), self._forward.recipe.positions
-        if len(states.positions) != 2 or states.positions[0] != rows:
+        states, (rows, width) = self._forward.hidden(layer), self._forward.logits.shape[:2]
+        if states.ndim != 3 or len(states) != rows:
             raise LossError(f"The hidden states have shape {tuple(states.shape)}, but the logits have {rows} rows.")
         # Counted from the end, as the logits are, because a soft prompt may lengthen only one of the two.
-        own_width = states.positions[1]
+        own_width = states.shape[1]
         columns = self._places % width + own_width - width
         if (columns < 0).any():
             raise LossError(f"The hidden states have {own_width} positions, too few for logits with {width}.")
-        return self._spread(states.rows(self._places // width * own_width + columns))
+        return self._spread(rows_at(states, self._places // width * own_width + columns))
 
     def map_logits(self, fn: Callable[..., Tensor], *tensors: Tensor | TokenOutputs) -> Tensor:
         """Apply a per-token function to the logits, a chunk of supervised positions at a time.
@@ -140,8 +126,11 @@ class TokenOutputs:
                     f"map_logits got a tensor of shape {tuple(tensor.shape)}, which must start with the labels' shape, "
                     f"{tuple(self.token_shape)}."
                 )
-        inputs = [self._select(each) if isinstance(each, Tensor) else each._rows for each in (self, *tensors)]
-        return self._spread(in_chunks(lambda *rows: (fn(*rows),), inputs)[0])
+        given = [self._select(each) if isinstance(each, Tensor) else each for each in (self, *tensors)]
+        # The function is kept with the graph, and must not keep these outputs alive.
+        inputs = [each if isinstance(each, Tensor) else (each._temperature, each._places) for each in given]
+        logits = [each._forward.logits for each in given if not isinstance(each, Tensor)]
+        return self._spread(read(partial(_mapped, fn, inputs), *logits, runs_users_code=True)[0])
 
     def under(self, model: nn.Module) -> TokenOutputs:
         """The outputs of another model, such as a teacher, for the same batch. It runs without dropout or gradient."""
@@ -186,17 +175,16 @@ class TokenOutputs:
     def _exact(self) -> Any:
         return self._forward.raw if self._forward.padded is None else self._forward.padded()
 
-    @property
-    def _rows(self) -> tuple[Recipe, Tensor]:
-        return self._recipe, self._places
-
     def _statistic(self, name: str) -> Tensor:
         if name not in self._statistics:
             # A loss reads the same things at every step, so one pass can compute them all. The first computes
             # everything: a second pass would round the gradient differently, and a resumed run would show it.
             extras = {name, *(self._usual_extras or _EXTRAS)} & _EXTRAS
-            values = self._recipe.statistics(self._places, self._labels, sorted(extras))
-            self._statistics = values | self._statistics
+            names = ["log_probs", "logsumexp", *sorted(extras)]
+            values = read(
+                partial(_statistics, names, self._temperature, self._places, self._labels), self._forward.logits
+            )
+            self._statistics = dict(zip(names, values, strict=True)) | self._statistics
         self._usual_extras.add(name)
         return self._spread(self._statistics[name])
 
@@ -208,11 +196,27 @@ class TokenOutputs:
         return spread.view(*self.token_shape, *values.shape[1:])
 
 
-def _tempered(logits: Recipe, temperature: float) -> Recipe:
-    """The logits in at least single precision, divided by the temperature."""
-    with torch.enable_grad():
-        result = cast(Tensor.to, logits, torch.promote_types(logits.sample.dtype, torch.float32))
-        result = result if temperature == 1 else elementwise(Tensor.div, result, temperature)
+def _statistics(
+    names: Sequence[str], temperature: float, places: Tensor, labels: Tensor, logits: PerToken
+) -> list[Tensor]:
+    logits, places = _tempered(logits, temperature, places)
+    values = logits.statistics(places, labels, names[2:])
+    return [values[name] for name in names]
+
+
+def _mapped(fn: Callable[..., Tensor], inputs: Sequence[Any], *logits: PerToken) -> tuple[Tensor, ...]:
+    """`inputs` are rows, or for each of `logits` in turn its temperature and places."""
+    rest = iter(logits)
+    rows = [each if isinstance(each, Tensor) else _tempered(next(rest), *each) for each in inputs]
+    return in_chunks(lambda *chunk: (fn(*chunk),), rows)
+
+
+def _tempered(logits: PerToken, temperature: float, places: Tensor) -> tuple[PerToken, Tensor]:
+    """The logits at `places` in at least single precision, divided by the temperature, and their new places."""
+    chosen = logits.moved(lambda index: index.flatten()[places])
+    if not chosen.is_complete:
+        raise PaddingRead
+    result = cast(Tensor.to, chosen, torch.promote_types(logits.sample.dtype, torch.float32))
+    result = result if temperature == 1 else elementwise(Tensor.div, result, temperature)
     assert result is not None
-    # Logits that are in memory already gain nothing from chunks.
-    return result if logits.widest else replace(result, widest=0)
+    return result, torch.arange(len(places))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,20 +12,23 @@ from torch import Tensor, nn
 from ...collators.media import PER_TOKEN
 from ...errors import ModelError
 from ...losses.term import IGNORE_INDEX
-from ..batches import part_sizes
+from ...models.boundary.randomness import RandomState
+from ..batches import is_right_padded, part_sizes
 from ..checks.vocabulary import check_token_ids
-from ..deferred.recipe import current_modes
-from ..deferred.tensor import recipe_of
 from ..devices import on_host, sent
-from ..forward import forward_arguments, forward_parameters
+from ..fast.deferred.reading import some_rows
+from ..fast.interceptor import Observer
+from ..fast.paths import FastPaths
+from ..fast.unpadded import Unpadded
+from ..model.forward import forward_arguments, forward_parameters, read_logits
+from ..model.parts import find_parts
+from ..model.replay import ModelState, Replay
 from ..prompting.encoders import SharedEncoders
-from ..randomness import RandomState
-from ..shortcuts.parts import find_parts
-from ..shortcuts.paths import FastPaths, is_right_padded
-from ..shortcuts.unpadded import Unpadded
 from ..upstream.models import compiler_of
-from .hidden import HiddenStates
-from .outputs import Forward, TokenOutputs, read_logits
+from .hidden import HiddenStates, returned_layers
+from .outputs import Forward, TokenOutputs
+
+_NO_LAYERS = "no hidden states"
 
 
 class Scorer:
@@ -40,7 +43,6 @@ class Scorer:
     def __init__(self, plain_reason: str | None = None, sharded: bool = False, fused: bool = False) -> None:
         self.paths = FastPaths(plain_reason, sharded, fused)
         self._usual_extras: dict[bool, set[str]] = {True: set(), False: set()}
-        self._inner_layers_are_read: set[tuple[int, bool]] = set()
 
     def __call__(
         self,
@@ -74,12 +76,14 @@ class Scorer:
         shared = groups.tolist() if isinstance(groups, Tensor) else groups
         shared = shared if shared is not None and len(set(shared)) < len(shared) else None
         forward = self._run(model, inputs, mask, shared, prompt_width, labels.device)
-        check_token_ids({"labels": host_labels.masked_fill(~scored, IGNORE_INDEX)}, {"labels": forward.recipe.width})
-        places = torch.arange(len(mask))[:, None] * forward.recipe.positions[1] + forward.columns
+        check_token_ids(
+            {"labels": host_labels.masked_fill(~scored, IGNORE_INDEX)}, {"labels": forward.logits.shape[-1]}
+        )
+        places = torch.arange(len(mask))[:, None] * forward.logits.shape[1] + forward.columns
         return TokenOutputs(
             forward,
             labels,
-            sent(scored.flatten().nonzero()[:, 0], forward.recipe.sample.device),
+            sent(scored.flatten().nonzero()[:, 0], forward.logits.device),
             places.gather(1, columns.clamp(min=0))[scored],
             temperature,
             self._usual_extras[torch.is_grad_enabled()],
@@ -101,47 +105,34 @@ class Scorer:
             inputs, real, columns = _moved_left(inputs, mask)
         arguments = forward_arguments(model, inputs)
 
-        shortcuts = Unpadded(self.paths, model, real if causal else None, reads_tokens_only=True)
-        shortcuts.groups, shortcuts.prompt_lengths = (
+        unpadded = Unpadded(self.paths, model, real if causal else None, reads_tokens_only=True)
+        unpadded.groups, unpadded.prompt_lengths = (
             groups if causal and prompt_width else None,
             mask[:, :prompt_width].sum(1),
         )
-        shortcuts.embeds = inputs.get("inputs_embeds")
-        if shortcuts.is_stock and "use_cache" in forward_parameters(model):
+        unpadded.embeds = inputs.get("inputs_embeds")
+        if unpadded.is_stock and "use_cache" in forward_parameters(model):
             arguments.setdefault("use_cache", False)
         module, compiler = compiler_of(model)
         if compiler is not None and self.paths.off is None and not self.paths.sharded and find_parts(module)[0]:
             # Deferred logits can't leave a compiled graph, so the backbone alone is compiled.
-            shortcuts.model, shortcuts.compiler = module, compiler
-        key = id(model), torch.is_grad_enabled()
-        draws, modes = RandomState(device), current_modes(device)
+            unpadded.model, unpadded.compiler = module, compiler
+        states, draws = HiddenStates(self.paths), RandomState(device)
 
-        def run() -> tuple[Any, HiddenStates]:
-            states = HiddenStates(every_layer=key in self._inner_layers_are_read)
-            shortcuts.observer = states.observe
-            shortcuts.calls.clear()
-            # Where no backbone can be asked for its layers, as in an encoder-decoder, the model is.
-            asks = {"output_hidden_states": True} if states.every_layer and not find_parts(module)[0] else {}
-            encoders = SharedEncoders(shortcuts.model)
+        def run(observer: Observer | None = None, **further: Any) -> Any:
+            unpadded.observer = observer
+            encoders = SharedEncoders(unpadded.model)
             encoders.next_pass(inputs, groups or ())
             shares = groups and not (self.paths.off or self.paths.sharded)
-            with shortcuts.installed(), encoders.installed() if shares else nullcontext():
-                return shortcuts.model(**arguments | (asks and forward_arguments(model, asks))), states
+            with unpadded.installed(), encoders.installed() if shares else nullcontext():
+                output = unpadded.model(**arguments | further)
+            # The observer holds the backbone's calls, which hold these fast paths.
+            unpadded.observer = None
+            return output
 
-        @cache
-        def run_for_every_layer() -> tuple[Any, HiddenStates]:
-            # Keeping every layer costs memory, so it starts when a loss first asks, by repeating that pass.
-            self._inner_layers_are_read.add(key)
-            with draws.replayed(), torch.set_grad_enabled(key[1]), modes():
-                return run()
-
-        def hidden(layer: int) -> Any:
-            if (found := states.layer(layer, raw)) is not None:
-                return found
-            again, every_layer = run_for_every_layer()
-            return every_layer.layer(layer, again)
-
-        raw, states = run()
+        # Where there is no backbone to ask for its layers, the model is asked.
+        asks = forward_arguments(model, {"output_hidden_states": True})
+        raw = run(states.observe, **asks if self.paths.why_resting(_NO_LAYERS, module) else {})
         logits = read_logits(raw)
         if len(logits) != len(mask) or logits.shape[1] < real.shape[1]:
             raise ModelError(
@@ -151,12 +142,31 @@ class Scorer:
         # Counted from the end, because virtual tokens lengthen an output in front.
         columns = columns + logits.shape[1] - real.shape[1]
 
+        may_ask = bool(asks) and states.is_empty and self.paths.current.runs_users_code and returned_layers(raw) is None
+        if unpadded.zero_padded is None and not may_ask:
+            return Forward(logits, columns, raw, partial(states.layer, returned=raw), None)
+        replay = Replay(None if self.paths.sharded else ModelState(module), draws, device)
+
+        @cache
+        def with_layers() -> Any:
+            self.paths.rest(_NO_LAYERS, module, "the loss reads hidden states", passes=None)
+            replay.require_same(lambda: some_rows(read_logits(run())), some_rows(logits), "the hidden states")
+            with replay.as_before():
+                return run(**asks)
+
+        def hidden(layer: int) -> Tensor:
+            return states.layer(layer, with_layers() if may_ask else raw)
+
         def padded() -> Any:
-            shortcuts.note_zeros_were_read()
-            with Unpadded(FastPaths("the padding is needed", self.paths.sharded), model).installed():
+            replay.require_same(lambda: some_rows(read_logits(run())), some_rows(logits), "the whole logits")
+            unpadded.on_padding_read(unpadded.zero_padded or module)
+            with (
+                replay.as_before(),
+                Unpadded(FastPaths("the padding is needed", self.paths.sharded), model).installed(),
+            ):
                 return model(**arguments)
 
-        return Forward(recipe_of(logits), columns, raw, hidden, padded if shortcuts.has_zero_padding else None)
+        return Forward(logits, columns, raw, hidden, None if unpadded.zero_padded is None else cache(padded))
 
 
 def _real_positions(inputs: Mapping[str, Any]) -> Tensor:
@@ -175,7 +185,7 @@ def _moved_left(inputs: Mapping[str, Any], mask: Tensor) -> tuple[dict[str, Any]
     for name, value in inputs.items():
         is_per_token = isinstance(value, Tensor) and value.shape == mask.shape and not part_sizes(inputs, name)
         if is_per_token and name in ("input_ids", "attention_mask"):
-            # These are moved on the host, where the shortcuts will read them.
+            # These are moved on the host, where the fast paths will read them.
             moved[name] = sent(on_host(value)[rows, kept], value.device)
         elif is_per_token or (name in ("inputs_embeds", *PER_TOKEN) and value is not None):
             moved[name] = value[sent(rows, value.device), sent(kept, value.device)]

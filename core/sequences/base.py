@@ -20,16 +20,17 @@ from ...losses.term import IGNORE_INDEX, Term
 from ..batches import count_rows
 from ..checks.causality import check_causal
 from ..checks.vocabulary import check_token_ids, vocabulary_sizes
-from ..forward import forward_arguments, own_module
 from ..loading.columns import TOKEN_COLUMNS, with_token_tensors
-from ..modes import evaluating
+from ..model.engines import inside_forward
+from ..model.forward import forward_arguments, own_module
+from ..model.modes import evaluating
 from ..prompting.media import NO_CONDITIONS, require_media_is_read, with_media_fitted, with_sizes
 from ..sampling.generation import generate_within_context, generation_config
 from ..sampling.tokens import with_model_defaults
 from ..scoring.outputs import TokenOutputs
 from ..scoring.pairs import PairOutputs, score_pairs
 from ..scoring.scorer import Scorer
-from ..upstream.engine import inside_forward, shards_parameters, unwrap
+from ..upstream.engine import shards_parameters, unwrap
 
 ModelInputs = tuple[nn.Module, dict[str, Any]]
 Collator = Callable[[Any], Any]

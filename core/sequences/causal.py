@@ -13,11 +13,11 @@ from ...collators.text import with_standard_chats
 from ...errors import DataError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
-from ..forward import forward_parameters
-from ..positions import context_length
+from ..model.forward import forward_parameters
+from ..model.positions import context_length
+from ..model.stock import why_not_stock
 from ..prompting.media import for_model, require_media_is_read, with_media_fitted
 from ..prompting.prompt import Prompt
-from ..shortcuts.stock import why_not_stock
 from ..upstream.engine import unwrap
 from .base import Collator, ModelInputs, TokenFormat
 from .rows import prompt_row

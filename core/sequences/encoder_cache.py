@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import ModelError
-from ..forward import forward_parameters
-from ..modes import evaluating
+from ..model.forward import forward_parameters
+from ..model.modes import evaluating
 from ..upstream.tensors import TreeSpec, times_changed, tree_flatten, tree_unflatten
 
 logger = logging.getLogger(__name__)

@@ -1,9 +1,7 @@
 """Batches for an encoder-decoder, whose source and target may have different vocabularies."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -14,18 +12,15 @@ from ...collators.encoder_decoder import TARGET_COLUMNS, EncoderDecoderCollator
 from ...errors import DataError, SettingError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
-from ..forward import call_forward, transformers_models
-from ..modes import evaluating
-from ..positions import context_length
+from ...models.boundary.probes import attempted, probing
+from ..model.forward import call_forward, read_logits, transformers_models
+from ..model.positions import context_length
 from ..prompting.media import for_model, require_media_is_read, with_media_fitted
 from ..prompting.prompt import Prompt, with_source_padded_right
-from ..scoring.outputs import read_logits
 from ..upstream.engine import shards_parameters, unwrap
 from .base import Collator, ModelInputs, TokenFormat
 from .encoder_cache import EncoderCache, why_not_cached
 from .rows import prompt_row
-
-_LOGIT_WIDTHS: WeakKeyDictionary[nn.Module, tuple[Hashable, int | None]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -162,13 +157,12 @@ class EncoderDecoderFormat(TokenFormat):
 
 def _logit_width(model: nn.Module) -> int | None:
     """A hand-built module has to be run on one token to tell. The answer holds until a parameter changes shape."""
-    shapes = tuple(parameter.shape for parameter in model.parameters())
-    if _LOGIT_WIDTHS.get(model, (None,))[0] != shapes:
+
+    def probe() -> int:
         ids = torch.zeros(1, 1, dtype=torch.long, device=next(model.parameters()).device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "decoder_input_ids": ids}
-        try:
-            with torch.no_grad(), evaluating(model):
-                _LOGIT_WIDTHS[model] = shapes, read_logits(call_forward(model, inputs)).shape[-1]
-        except (RuntimeError, ValueError, IndexError, TypeError):
-            _LOGIT_WIDTHS[model] = shapes, None  # It needs more than that. A real fault will show on the first batch.
-    return _LOGIT_WIDTHS[model][1]
+        with probing(model, ids.device):
+            return read_logits(call_forward(model, inputs)).shape[-1]
+
+    # It may need more than that. A real fault will show on the first batch.
+    return attempted(model, "width of the logits", probe, [parameter.shape for parameter in model.parameters()])

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from ...errors import SettingError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX, Term
+from ..model.forward import read_logits
 from ..objective.evaluation import Evaluation, Request
 from ..objective.own_loss import NoLossError
 from ..sampling.generation import SAVED_SAMPLES, padded, save_samples
-from ..scoring.outputs import TokenOutputs, read_logits
+from ..scoring.outputs import TokenOutputs
 from ..scoring.pairs import PairOutputs
 from .base import TokenFormat
 from .rows import RowCounts

@@ -18,6 +18,8 @@ from ...collators.media import MEDIA_COLUMNS
 from ...collators.slots import BARE, ORDER
 from ...errors import DataError, ModelError, SettingError
 from ...models import prompted_files
+from ...models.boundary.hooks import hooks_of
+from ...models.boundary.randomness import seeded
 from ...models.embeds_as_ids import MEDIA_INPUTS, keep_token_meaning
 from ...models.prompt_encoding import input_size, needs_vectors, runs_once
 from ...models.prompt_media import media_arguments, media_taken_by
@@ -25,11 +27,10 @@ from ...models.prompt_slots import Encoders, by_slot, filled_rows, slots_to_fill
 from ...models.prompted_lm import PromptedLM, left_padded
 from ..checkpoints.run_folder import final_path
 from ..checks.rows import numbered_chunks
-from ..positions import context_length
+from ..model.positions import context_length
+from ..model.stock import is_foreign_hook
 from ..prompting.media import own_conditions
-from ..randomness import seeded
-from ..upstream.engine import is_engine_hook, shards_parameters, unwrap
-from ..upstream.models import hooks_of
+from ..upstream.engine import shards_parameters, unwrap
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def language_model(model: nn.Module) -> nn.Module:
     # Mixed precision wraps the instance's forward around the class's.
     forward = inspect.unwrap(model.forward)
     is_stock = isinstance(model, PromptedLM) and getattr(forward, "__func__", forward) is PromptedLM.forward
-    if is_stock and all(map(is_engine_hook, hooks_of(model))):
+    if is_stock and not any(map(is_foreign_hook, hooks_of(model))):
         lm: nn.Module = model.get_submodule("lm")
         return lm
     return model

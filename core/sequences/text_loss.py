@@ -12,9 +12,10 @@ from ...errors import LossError
 from ...losses.base import Batch
 from ...losses.language import row_weights
 from ...losses.term import IGNORE_INDEX, Term
+from ...models.boundary.randomness import seeded
 from ..batches import count_rows
 from ..devices import on_host, sent
-from ..modes import probing, without_dropout
+from ..model.modes import evaluating, without_dropout
 from ..prompting.openings import prompt_for
 from ..prompting.prompt import Prompt
 from ..sampling.generation import generate_within_context
@@ -28,8 +29,10 @@ def text_term(text_loss: TextLoss, tokens: TokenFormat, model: nn.Module, batch:
     """A term whose value is each row's mean loss over its samples, and whose gradient is the estimator."""
     count, config = tokens.settings.num_samples, _sampling_config(tokens)
     groups = [row for row in range(count_rows(batch)) for _ in range(count)]
-    with tokens.accelerator.autocast(), probing(model, tokens.accelerator.device):
+    with tokens.accelerator.autocast(), torch.no_grad(), evaluating(model), seeded(0, tokens.accelerator.device):
         prompts = prompt_for(unwrap(model), tokens.generation_inputs(model, batch)[1], config).take(groups)
+    # Weights that autocast has cached without a graph would get no gradient in the pass that follows.
+    torch.clear_autocast_cache()
     samples = _sample(tokens, model, prompts, config, groups)
 
     texts = tokens.prompt_texts(batch)

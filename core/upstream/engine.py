@@ -1,19 +1,12 @@
-"""Run a trainer's own code inside the forward that a distributed engine wraps.
+"""What the distributed engines keep private about a model that they have wrapped or sharded."""
 
-DDP decides which parameters were used from what its forward returns, and FSDP and ZeRO-3 hold whole parameters only
-while it runs. A hook or a chunked head that touches parameters must therefore run as that forward.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import extract_model_from_parallel
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
-
-Result = TypeVar("Result")
 
 _ENGINE_PACKAGES = ("torch.distributed", "deepspeed")
 
@@ -37,79 +30,16 @@ def has_sharded_parameters(model: nn.Module) -> bool:
     return any(isinstance(each, FSDPModule) or hasattr(each, "ds_id") or is_sharded_at_load(each) for each in parts)
 
 
-def inside_forward(model: nn.Module, work: Callable[[nn.Module], tuple[Any, Result]]) -> tuple[Any, Result]:
-    """Call `work(module)` as the forward of `model`, which an engine may have wrapped.
-
-    `work` returns a pair: the tensors that the backward pass will start from, which the engine sees, and anything
-    else, which it doesn't.
-    """
-    outer = getattr(model, "_orig_mod", model)
-    if isinstance(outer, nn.DataParallel) or not _has_engine(outer):
-        return work(model)
-
-    module = unwrap(outer)
-    own_forward = vars(module).get("forward")
-    rest: list[Result] = []
-
-    def restore() -> None:
-        vars(module).pop("forward", None)
-        if own_forward is not None:
-            module.forward = own_forward
-
-    def forward(_: Tensor | None) -> Any:
-        restore()
-        with hooks.of_user():
-            tensors, other = work(module if outer is model else _compiled_like(model, module))
-        rest.append(other)
-        return tensors
-
-    hooks = _RootHooks(module)
-    module.forward = forward
-    try:
-        with hooks.of_engine():
-            # DDP can't scatter an empty argument list to a device.
-            tensors = outer(None)
-    finally:
-        restore()
-    return tensors, rest[0]
-
-
-def _has_engine(model: nn.Module) -> bool:
+def has_engine(model: nn.Module) -> bool:
     return isinstance(model, FSDPModule) or type(model).__module__.startswith(("torch.nn.parallel", *_ENGINE_PACKAGES))
 
 
-def _compiled_like(compiled: Any, module: nn.Module) -> nn.Module:
+def compiled_like(compiled: Any, module: nn.Module) -> nn.Module:
     """`module` compiled as `compiled` is. Tracing the engine's forward would trace the trainer's code with it."""
     if "_compiled_module" not in vars(compiled):
         vars(compiled)["_compiled_module"] = compiled.dynamo_ctx(module)
     twin: nn.Module = vars(compiled)["_compiled_module"]
     return twin
-
-
-class _RootHooks:
-    """The module is called twice, nested. The engine's hooks belong around the outer call, the user's the inner."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._tables = [(table, dict(table)) for table in (module._forward_pre_hooks, module._forward_hooks)]
-
-    def of_engine(self) -> Any:
-        return self._only(engine=True)
-
-    def of_user(self) -> Any:
-        return self._only(engine=False)
-
-    @contextmanager
-    def _only(self, engine: bool) -> Iterator[None]:
-        before = [dict(table) for table, _ in self._tables]
-        for table, hooks in self._tables:
-            table.clear()
-            table.update({key: hook for key, hook in hooks.items() if is_engine_hook(hook) == engine})
-        try:
-            yield
-        finally:
-            for (table, _), hooks in zip(self._tables, before, strict=True):
-                table.clear()
-                table.update(hooks)
 
 
 def is_engine_hook(hook: Callable[..., Any]) -> bool:

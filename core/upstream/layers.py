@@ -2,17 +2,29 @@
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from .stand_ins import temporarily
+from .attributes import temporarily
 
 
 def checkpointing_through(layer: Any, wrap: Callable[[Callable[..., Any]], Any]) -> AbstractContextManager[None]:
     """In this block, a `GradientCheckpointingLayer` checkpoints `wrap(forward)` in place of its forward."""
     checkpoint = layer._gradient_checkpointing_func
-    return temporarily(layer, _gradient_checkpointing_func=lambda forward, *args: checkpoint(wrap(forward), *args))
+
+    def through(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        return checkpoint(wrap(forward), *args, **options)
+
+    return temporarily(layer, _gradient_checkpointing_func=partial(through, **getattr(checkpoint, "keywords", {})))
+
+
+def checkpoints_reentrantly(model: nn.Module) -> bool:
+    """Whether some layer's gradients will come from a backward pass of its own, as with `use_reentrant=True`."""
+    layers = (vars(each) for each in model.modules() if each.training and vars(each).get("gradient_checkpointing"))
+    options = (getattr(each.get("_gradient_checkpointing_func"), "keywords", {}) for each in layers)
+    return any(each.get("use_reentrant", True) for each in options)
 
 
 def names_never_saved(model: nn.Module) -> Collection[str]:

@@ -1,11 +1,12 @@
 """What a tensor subclass needs from PyTorch's private API."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 Subclass = TypeVar("Subclass", bound=Tensor)
 
@@ -39,5 +40,24 @@ def is_transformed() -> bool:
     """Whether this code is being traced, mapped by `torch.func`, or recorded for activation checkpointing."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return True
+    return _is_checkpointed()
+
+
+@contextmanager
+def as_ordinary_code() -> Iterator[None]:
+    """A block that is outside whatever inference mode, `torch.func` transform or activation checkpoint is in force."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(True))
+        while _is_checkpointed():
+            hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+        yield
+
+
+def _is_checkpointed() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"

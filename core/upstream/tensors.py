@@ -1,6 +1,7 @@
 """What PyTorch keeps private about tensors and modules."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,21 @@ def base_of_view(tensor: Tensor) -> Tensor | None:
 def times_changed(tensor: Tensor) -> int:
     """A counter that rises whenever `tensor` is changed in place."""
     return tensor._version
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def order_of(node: Any) -> int:
+    """A number that is higher for a node of the graph than for any node that it passes a gradient to, leaves aside."""
+    return int(node._sequence_nr())
+
+
+def gradient_layouts(node: Any) -> list[Any]:
+    """The `shape` and `dtype` of each gradient that a node of the graph takes."""
+    return list(node._input_metadata)
 
 
 def parameter_resetter(module: nn.Module) -> Callable[[], object] | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import datasets
 
-from ...core.forward import forward_parameters
+from ...core.model.forward import forward_parameters
 from ...errors import DataError
 from .base import Recipe
 

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 import torch
 from transformers import GenerationConfig
 
+from trainersmith.core.fast.paths import FastPaths
 from trainersmith.core.sampling.tokens import generate_tokens
-from trainersmith.core.shortcuts.paths import FastPaths
 
 import tiny
 import wrappers

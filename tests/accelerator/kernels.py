@@ -9,8 +9,7 @@ from torch.nn.attention import flex_attention
 from transformers import modeling_flash_attention_utils as flash
 from transformers.integrations import flex_attention as flex
 
-from trainersmith.core.deferred import head_kernels
-from trainersmith.core.shortcuts import varlen
+from trainersmith.core.fast.fused import compiled_head, varlen
 
 
 def weights(q, k, scale):
@@ -84,7 +83,7 @@ def standing_in(single_precision=False):
         patch.setattr(varlen, "VARLEN_DEVICES", dict.fromkeys(("cpu", "sim"), lambda params: True))
         if single_precision:
             patch.setattr(varlen, "VARLEN_DTYPES", {*varlen.VARLEN_DTYPES, torch.float32})
-        patch.setattr(head_kernels, "_UNCOMPILED", {"cpu", "sim"})  # Compiling takes long, and is tested elsewhere.
+        patch.setattr(compiled_head, "_UNCOMPILED", {"cpu", "sim"})  # Compiling takes long, and is tested elsewhere.
         functions = flash_rows, flash_varlen, None, flash._pad_input, flash._unpad_input
         patch.setattr(flash, "_lazy_imports", lambda *args, **kwargs: functions)
         patch.setattr(flash, "_loaded_implementation", None)

@@ -71,7 +71,7 @@ WORK = {"rows": (ROWS, with_entropy, rows_alone), "pairs": (PAIRS, preference, p
 
 
 def assert_as_each_row_alone(work, attention, settings, tolerance, build=lm):
-    """Compare the loss and its gradient with those of eager attention on the CPU. Returns the shortcuts' report."""
+    """Compare the loss and its gradient with those of eager attention on the CPU. Returns the report."""
     rows, loss, alone = WORK[work]
     trainer = causal(build(attention), {"fused_kernels": True} | settings, rows, loss=loss)
     if trainer.accelerator.scaler is not None:
@@ -88,7 +88,7 @@ class SetCompletions(ts.CustomGRPOTrainer):
 
 
 def assert_grpo_as_plain(attention, settings, tolerance):
-    """Compare the gradient with that of eager attention on the CPU, with no shortcut. Returns the shortcuts' report."""
+    """Compare the gradient with that of eager attention on the CPU, with no fast path. Returns the report."""
 
     def trainer(model, settings):
         afresh()
@@ -116,6 +116,15 @@ def any_module(settings):
     afresh()
     args = tiny.arguments(ts.LossArguments, 3, 3, **settings)
     return ts.LossTrainer(jobs.Network(), args, train_dataset=jobs.regression_rows(), loss=jobs.two_terms)
+
+
+class Weighted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weights", torch.linspace(1, 2, tiny.VOCAB))
+
+    def forward(self, outputs, batch):
+        return ts.Term(-outputs.log_probs * self.weights[batch["input_ids"]], "token")
 
 
 def autoencoder(settings):
@@ -150,6 +159,7 @@ NEVER_WAIT = {
     "stock": supervised(shallow, lambda: None),
     "wrapper": supervised(lambda: wrappers.Wrapper(wrappers.changes_logits, shallow()), lambda: with_entropy),
     "LoRA": supervised(lora, lambda: losses.Focal() + 1e-2 * losses.ZLoss(), activation_checkpointing=True),
+    "a loss with a buffer": supervised(shallow, Weighted),
     "StepTerm": supervised(shallow, lambda: coupled),
     "DPO": supervised(shallow, lambda: losses.DPO(shallow()), PAIRS),
     "fused, even rows": supervised(shallow, lambda: with_entropy, EVEN_ROWS, fused_kernels=True),

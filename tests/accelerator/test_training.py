@@ -14,7 +14,7 @@ from accelerator import kernels, runs
 
 def on_the_simulated_device():
     """For each run, how far the weights moved and which lines waited."""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": tiny.PYTHONPATH}
     command = [sys.executable, "-m", "accelerator.training", "results.pt"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]

@@ -3,7 +3,8 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from trainersmith.core.modes import probing, without_dropout
+from trainersmith.core.model.modes import without_dropout
+from trainersmith.models.boundary.probes import probing
 
 
 class Layer(GradientCheckpointingLayer):

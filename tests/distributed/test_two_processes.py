@@ -77,7 +77,7 @@ def launch(engine, names, folder):
         "DS_ACCELERATOR": "cpu",
         "OMP_NUM_THREADS": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "PYTHONPATH": str(HERE.parent),
+        "PYTHONPATH": tiny.PYTHONPATH,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
     with (folder / "log.txt").open("w") as log:
@@ -131,7 +131,7 @@ def test_two_processes_train_and_evaluate_like_one(engine, job, two):
             left_out = dict.fromkeys(["kl", "entropy", *["grad_norm"] * ("skipped_steps" in log)], 0)
             assert log | left_out == pytest.approx(expected_log | left_out, rel=1e-3, abs=1e-6, nan_ok=True)
         if job in ("causal_lm_tied", "grpo"):
-            assert result["shortcuts"] == expected["shortcuts"]
+            assert result["fast paths"] == expected["fast paths"]
         if "predictions" in expected:
             np.testing.assert_allclose(result["predictions"], expected["predictions"], atol=1e-5)
 

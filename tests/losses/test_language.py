@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from trainersmith import CausalLMTrainer
-from trainersmith.core.deferred import head
+from trainersmith.core.fast.deferred import head
 from trainersmith.errors import ModelError, SettingError
 from trainersmith.losses import DFT, NLL, Distillation, EntropyBonus, Focal, Unlikelihood, ZLoss
 

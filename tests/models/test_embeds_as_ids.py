@@ -139,11 +139,17 @@ def test_a_second_table_that_starts_at_zero_trains():
     tiny.assert_same_gradient(tiny.trained_gradient(supervised(model)), expected)
 
 
-def test_a_probe_that_cannot_run_says_so(caplog):
+@pytest.mark.parametrize(("error", "raised"), [(ZeroDivisionError, ModelError), (MemoryError, MemoryError)])
+def test_a_probe_that_cannot_run_stops_and_is_tried_again(error, raised, monkeypatch):
+    def fails(*_, **__):
+        raise error
+
     model = prompted("mvp")
-    model.lm.register_forward_pre_hook(lambda *_: 1 / 0)
-    model.embed_prompt(EmbedsCollator(TOKENIZER)(rows()))
-    assert "MvpForCausalLM failed on a probe" in caplog.text
+    expected = nll_gradient(model)
+    with monkeypatch.context() as patch, pytest.raises(raised):
+        patch.setattr(type(model.lm.model.decoder.layers[0]), "forward", fails)
+        model.embed_prompt(EmbedsCollator(TOKENIZER)(rows()))
+    tiny.assert_same_gradient(tiny.trained_gradient(supervised(model)), expected)
 
 
 def test_what_cannot_be_made_right_is_refused():

@@ -43,4 +43,7 @@ def test_without_noise_each_way_to_draw_gives_the_mean():
     mean = torch.tensor([1.0, 2.0])
     with WithoutGaussianNoise():
         draws = [mean + torch.randn_like(mean), mean + torch.randn(2), Normal(mean, 3.0).rsample()]
-    assert torch.stack(draws).tolist() == [[1, 2]] * 3
+        draws += [torch.normal(mean, 2.0), torch.normal(mean=mean, std=mean), mean + torch.normal(0.0, 1.0, (2,))]
+        draws += [mean * torch.empty(2).normal_(1, 0.1), mean * torch.nn.init.normal_(torch.empty(2), 1.0)]
+        draws += [Normal(mean, 3.0).sample(), mean + torch.empty(2).normal_(std=2)]
+    assert torch.stack(draws).tolist() == [[1, 2]] * 10

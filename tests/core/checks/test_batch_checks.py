@@ -13,9 +13,13 @@ IDS = torch.tensor([[3, 4, 5, 6]])
 def test_only_a_model_that_sees_its_labels_is_refused():
     model, labels = tiny.lm(), torch.tensor([[-100, -100, 5, 6]])
     check_causal(model, {"input_ids": IDS}, labels)
-    model.lm_head.register_forward_pre_hook(lambda _, args: args[0] + args[0].mean(1, keepdim=True))
+    model.config.is_causal = False
     with pytest.raises(ModelError, match="can see the tokens"):
         check_causal(model, {"input_ids": IDS}, labels)
+
+    mask = torch.ones(1, 1, 3, 3, dtype=torch.bool).tril()
+    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"attention_mask": mask}), with_kwargs=True)
+    check_causal(model, {"input_ids": IDS}, labels)
 
 
 @pytest.mark.parametrize(("column", "value"), [("input_ids", 7), ("input_ids", -100), ("labels", 7), ("labels", -1)])

@@ -6,9 +6,10 @@ import torch
 from torch import nn
 from transformers import LlamaForCausalLM
 
-from trainersmith.core.deferred import head
+from trainersmith.core.fast import packed_attention, packing
+from trainersmith.core.fast.deferred import head
+from trainersmith.core.fast.deferred.tensor import Deferred
 from trainersmith.core.scoring.scorer import Scorer
-from trainersmith.core.shortcuts import packed_attention, packing
 
 import tiny
 
@@ -87,7 +88,7 @@ def check(model, scorer=None, shared=True, tolerance=1e-4):
 
 
 def is_chunked(outputs):
-    return outputs._forward.recipe.widest > 0
+    return isinstance(outputs._forward.logits, Deferred) and outputs._forward.logits.per_token.formula is not None
 
 
 def positions_run(model, shared):
@@ -208,6 +209,7 @@ def test_only_two_chunks_of_logits_wait_for_the_backward_pass():
         gc.collect()
         tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.ndim > 1]
         # A transposed weight has 16 rows.
+        tensors = [each for each in tensors if any(each.stride())]  # A placeholder has no memory.
         return sum(each.numel() // tiny.VOCAB for each in tensors if each.shape[-1] == tiny.VOCAB and len(each) != 16)
 
     model, (inputs, labels, _) = tiny.lm(), rollouts()
@@ -235,7 +237,7 @@ def test_mixed_precision_stays_close_and_gives_single_precision():
         outputs = Scorer()(model, inputs, labels)
     objective(outputs).backward()
 
-    assert outputs._forward.recipe.head.dtype == torch.bfloat16
+    assert outputs._forward.logits.per_token.head.dtype == torch.bfloat16
     assert outputs.log_probs.dtype == torch.float32
     tiny.assert_same_gradient({name: p.grad for name, p in model.named_parameters()}, expected, 5e-2)
 

@@ -11,8 +11,8 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from trl import GRPOTrainer
 
 from trainersmith.core.upstream import tensors
-from trainersmith.core.upstream.grpo import HookedGRPOTrainer
-from trainersmith.core.upstream.trainer import HookedTrainer
+from trainersmith.trainers.hooked import HookedTrainer
+from trainersmith.trainers.hooked_grpo import HookedGRPOTrainer
 
 import tiny
 from swaps import JOBS

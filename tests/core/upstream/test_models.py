@@ -5,8 +5,11 @@ from accelerate import Accelerator
 from torch import nn
 from transformers import GenerationConfig
 
+from trainersmith.core.model.stock import replaced_forward
 from trainersmith.core.upstream import models
 from trainersmith.core.upstream.generation import SelfContainedConfig
+from trainersmith.models.boundary.hooks import hooks_of
+from trainersmith.models.boundary.rounding import tolerance_of
 
 import tiny
 
@@ -27,8 +30,8 @@ def test_every_kind_of_hook_is_found():
     layer = nn.Linear(1, 1)
     for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
         with getattr(layer, f"register_{kind}_hook")(print):
-            assert models.hooks_of(layer) == [print]
-    assert not models.hooks_of(layer)
+            assert hooks_of(layer) == [print]
+    assert not hooks_of(layer)
 
 
 def test_both_ways_to_compile_are_seen():
@@ -41,10 +44,10 @@ def test_both_ways_to_compile_are_seen():
 def test_mixed_precision_is_not_taken_for_a_replaced_forward():
     plain, replaced = nn.Linear(1, 1), nn.Linear(1, 1)
     replaced.forward = own = lambda inputs: inputs
-    assert not models.has_mixed_precision_forward(plain)
+    assert tolerance_of(plain, torch.device("cpu")) < 1e-3
     Accelerator(mixed_precision="bf16", cpu=True).prepare(plain, replaced)
-    assert models.has_mixed_precision_forward(plain)
-    assert (models.replaced_forward(plain), models.replaced_forward(replaced)) == (None, own)
+    assert tolerance_of(plain, torch.device("cpu")) > 0.05
+    assert (replaced_forward(plain), replaced_forward(replaced)) == (None, own)
 
 
 def test_generate_takes_nothing_from_the_model_for_a_self_contained_config():

@@ -195,12 +195,13 @@ def test_loss_scaling_is_taken_off_their_gradient():
     torch.testing.assert_close(objectives.state(*parts(run)), objectives.state(*expected), rtol=0, atol=1e-3)
 
 
-def test_an_overflow_in_them_alone_lowers_the_loss_scale():
+@pytest.mark.parametrize("optim", ["sgd", "adamw_torch_fused"])
+def test_an_overflow_in_them_alone_lowers_the_loss_scale(optim):
     class Steep(Learned):
         def forward(self, outputs, batch):
             return outputs.square().mean() + 1e38 * self.weight
 
-    run = objectives.with_loss_scaling(trainer(Network(), Steep()), 256.0)
+    run = objectives.with_loss_scaling(trainer(Network(), Steep(), optim=optim), 256.0)
     run.train()
     assert run.accelerator.scaler.get_scale() == 128
     assert_identical(parts(run), (Network(), Steep()))

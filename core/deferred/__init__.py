@@ -1,1 +1,0 @@
-"""Tensors that are computed only at the positions that are read: hidden states without their padding, and logits."""

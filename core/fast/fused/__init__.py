@@ -1,0 +1,1 @@
+"""All that `fused_kernels` turns on. The rest of the code reaches it through `Kernels` alone."""

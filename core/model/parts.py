@@ -1,0 +1,120 @@
+"""The parts of a model that the fast paths act on, and what their structure rules out."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils.generic import is_flash_attention_requested
+
+from ..upstream.models import attention_implementation, is_compiled, uses_attention_interface
+
+# PyTorch's layers that treat each position alone. transformers' own are vouched for by the model's flags.
+_POSITIONWISE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity)
+_POSITIONWISE_FILES = ("torch.nn.modules.activation", "torch.nn.modules.container", "torch.distributed.fsdp")
+# The last three act before the backbone.
+_POSITIONWISE_ADAPTERS = {
+    *("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "VERA", "LN_TUNING", "TRAINABLE_TOKENS"),
+    *("PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING"),
+}
+
+
+def find_parts(model: nn.Module, within_compiled: bool = False) -> tuple[list[PreTrainedModel], list[nn.Module]]:
+    """The backbones and the vocabulary heads in `model`.
+
+    A backbone is an innermost transformers model that reads tokens and has no head. A head is what a model calls its
+    output embeddings, or else the last of the widest linear layers that are as wide as an embedding table is long.
+    """
+    modules = list(dict.fromkeys(_reachable(model, within_compiled)))
+    models = [each for each in modules if isinstance(each, PreTrainedModel)]
+    heads = {each: each.get_output_embeddings() for each in models}
+    # A decoder has no encoder, and so names itself.
+    encoders = [
+        each.get_encoder() for each in models if each.config.is_encoder_decoder and each.get_encoder() is not each
+    ]
+    backbones = [
+        each
+        for each in models
+        if heads[each] is None
+        and each not in encoders
+        and {"input_ids", "inputs_embeds"} & set(argument_names(each))
+        and not any(isinstance(inner, PreTrainedModel) for child in each.children() for inner in child.modules())
+    ]
+    inside = {inner for backbone in backbones for inner in backbone.modules()}
+    lengths = {each.num_embeddings for each in modules if isinstance(each, nn.Embedding)}
+    linears = [each for each in modules if each not in inside and _is_linear(each)]
+    fitting = [each for each in reversed(linears) if each.out_features in lengths]
+    widest = max(fitting, key=lambda each: each.out_features, default=None)  # type: ignore[arg-type, return-value]
+    # An adapter comes before the layer that it wraps, and is the one to take.
+    widest = next((each for each in linears if any(inner is widest for inner in each.modules())), None)
+    return backbones, [each for each in linears if each is widest or each in heads.values()]
+
+
+def _reachable(module: nn.Module, within_compiled: bool) -> Iterator[nn.Module]:
+    """The submodules, less those that run as a compiled graph or as copies on other devices."""
+    if (within_compiled or not is_compiled(module)) and not isinstance(module, nn.DataParallel):
+        yield module
+        for child in module.children():
+            yield from _reachable(child, within_compiled)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Whether this is a `torch.nn.Linear` that isn't quantized, or an adapter around one."""
+    layer = getattr(module, "base_layer", module) if type(module).__module__.startswith("peft.") else module
+    return isinstance(layer, nn.Linear) and not type(layer).__module__.startswith("bitsandbytes.")
+
+
+def adapter_that_mixes(model: nn.Module) -> str | None:
+    """The kind of a PEFT adapter in `model` that may treat a position differently because of the others, or None."""
+    configs = [config for module in model.modules() for config in vars(module).get("peft_config", {}).values()]
+    kinds = {"ALORA" if getattr(each, "alora_invocation_tokens", None) else each.peft_type.value for each in configs}
+    return min(kinds - _POSITIONWISE_ADAPTERS, default=None)
+
+
+def uses_flash_attention(backbone: Any) -> bool:
+    """Whether the user chose FlashAttention, of any version, from its package or as a hub kernel."""
+    return is_flash_attention_requested(backbone.config)
+
+
+def why_not_packed(backbone: Any) -> str | None:
+    """Packing is safe where positions meet only in attention, and attention obeys the mask and the position ids."""
+    config, name = backbone.config, type(backbone).__name__
+    if not uses_attention_interface(backbone) or "position_ids" not in argument_names(backbone):
+        return f"{name} treats attention or positions in its own way"
+    if not uses_flash_attention(backbone) and attention_implementation(config) != "sdpa":
+        return f"its attention is {attention_implementation(config)}, not sdpa or FlashAttention"
+    if set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return "not all its layers are plain attention"
+    if scales_by_column(backbone):
+        return f"{name} scales attention by a token's column instead of its position id"
+    for where, module in backbone.named_modules():
+        home = type(module).__module__
+        known = isinstance(module, _POSITIONWISE) or home.startswith(_POSITIONWISE_FILES)
+        if (home.startswith("torch.") and not known) or isinstance(module, nn.MultiheadAttention | nn.Conv1d):
+            return f"{where} is a {type(module).__name__}, which may mix positions"
+    return None
+
+
+def scales_by_column(backbone: Any) -> bool:
+    """Whether attention depends on a token's column, as in Llama 4, which shows only far beyond a probe's length."""
+    return bool(getattr(backbone.config, "attn_temperature_tuning", False))
+
+
+def long_context_start(backbone: Any) -> float:
+    """The length above which LongRoPE gives every row of a call other frequencies. Infinite for any other model."""
+    rope = getattr(backbone.config, "rope_parameters", None) or {}
+    kinds = [each for each in (rope, *rope.values()) if isinstance(each, dict) and each.get("rope_type") == "longrope"]
+    return min((each["original_max_position_embeddings"] for each in kinds), default=math.inf)
+
+
+def argument_names(backbone: nn.Module) -> tuple[str, ...]:
+    return _names_of(type(backbone).forward)
+
+
+@cache
+def _names_of(forward: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = inspect.signature(forward).parameters.values()
+    return tuple(each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))[1:]

@@ -1,0 +1,159 @@
+"""Running a model only to learn something about it, and remembering what was learnt."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
+from transformers import PreTrainedModel
+from transformers.utils.generic import is_flash_attention_requested
+
+from .hooks import hooks_replaced, is_users, silent
+from .randomness import seeded
+from .rounding import SINGLE_PRECISION, tolerance, tolerance_of
+
+Answer = TypeVar("Answer")
+
+# A model may refuse a probe with an error of any type. One that comes this often in a row is such a refusal.
+_TRIES = 3
+_HALF = (torch.bfloat16, torch.float16)
+_CASTS = (Tensor.to, Tensor.type_as, Tensor.type, Tensor.new_tensor)
+
+
+@contextmanager
+def probing(model: nn.Module, device: torch.device, with_hooks: bool = False) -> Iterator[None]:
+    """For a pass that only inspects `model`. It is the same each time, and leaves no trace in training.
+
+    The user's hooks don't run, unless `with_hooks`. A parameter that is all zeros holds other numbers meanwhile, since
+    it would hide what the model will do once it has been trained.
+    """
+    with ExitStack() as undo, torch.no_grad(), seeded(0, device):
+        # Weights that autocast has cached without a graph would get no gradient in the pass that follows.
+        undo.callback(torch.clear_autocast_cache)
+        torch.clear_autocast_cache()
+        modules = list(model.modules())
+        if not with_hooks:
+            undo.enter_context(hooks_replaced([None, *modules], lambda hook: silent if is_users(hook) else hook))
+        for module in modules:
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        for parameter in filter(_is_zero, model.parameters()):
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = torch.rand_like(parameter) / 10
+        yield
+
+
+def _is_zero(parameter: nn.Parameter) -> bool:
+    is_whole = type(parameter) is nn.Parameter and parameter.numel() and not parameter.is_meta
+    # Most are told by their last entry, without reading the rest.
+    return bool(is_whole and parameter.requires_grad and not parameter[(-1,) * parameter.ndim] and not parameter.any())
+
+
+def as_probed(values: Tensor) -> Tensor:
+    """A model's input in the precision that it is being probed in: single within `SinglePrecision`, else as it is."""
+    return handle_torch_function(as_probed, (values,), values) if has_torch_function((values,)) else values
+
+
+class SinglePrecision(TorchFunctionMode):
+    """Runs a half-precision model in single precision, a weight at a time, so that rounding neither hides a difference
+    nor passes for one. It is for use within `probing`.
+
+    Attributes:
+        roundings: The half-precision types that the model has rounded to all the same.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.roundings = device, set[torch.dtype]()
+
+    def __enter__(self) -> "SinglePrecision":
+        self._autocast = torch.is_autocast_enabled(self.device.type)
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        torch.set_autocast_enabled(self.device.type, self._autocast)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The model's own code may have turned it on again.
+        torch.set_autocast_enabled(self.device.type, False)
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        given = (*args, *kwargs.values())
+        is_single = any(isinstance(each, Tensor) and each.ndim and each.dtype == torch.float32 for each in given)
+        writes = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set")))
+        if is_single and not writes and func not in _CASTS and "out" not in kwargs:
+            args, kwargs = map(_single, args), {key: _single(value) for key, value in kwargs.items()}
+        result = func(*args, **kwargs)
+        written = given[0] if writes and given else result
+        if is_single and isinstance(written, Tensor) and written.dtype in _HALF:
+            self.roundings.add(written.dtype)
+        return _single(result) if func in (F.embedding, as_probed) else result
+
+    @property
+    def tolerance(self) -> float:
+        with torch.autocast(self.device.type, enabled=False):
+            return tolerance(self.device, *self.roundings)
+
+
+def _single(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _HALF else value
+
+
+def precisely(
+    model: nn.Module, device: torch.device, probe: Callable[[], Answer], with_hooks: bool = False
+) -> tuple[Answer, float]:
+    """What `probe` gives within `probing`, in single precision if the model allows it, and the tolerance for that."""
+    usual = tolerance_of(model, device)
+    configs = [each.config for each in model.modules() if isinstance(each, PreTrainedModel)]
+    with probing(model, device, with_hooks):
+        if usual > SINGLE_PRECISION and not any(map(is_flash_attention_requested, configs)):
+            try:
+                with SinglePrecision(device) as precision:
+                    return probe(), precision.tolerance
+            except (torch.OutOfMemoryError, MemoryError):
+                raise
+            except Exception:
+                pass  # A custom kernel may take only its own type. Any other fault is raised again below.
+        return probe(), usual
+
+
+@dataclass
+class _Facts:
+    answers: dict[Hashable, tuple[Any, Any]] = field(default_factory=dict)
+    failures: Counter[Hashable] = field(default_factory=Counter)
+
+
+_FACTS: WeakKeyDictionary[nn.Module, _Facts] = WeakKeyDictionary()
+
+
+def remembered(model: nn.Module, question: Hashable, probe: Callable[[], Answer], state: Any = None) -> Answer:
+    """The answer that `probe` gave to this question about `model`. It is asked again once `state` has changed."""
+    answers = _FACTS.setdefault(model, _Facts()).answers
+    if question not in answers or answers[question][0] != state:
+        answers[question] = state, probe()
+    answer: Answer = answers[question][1]
+    return answer
+
+
+def attempted(model: nn.Module, question: Hashable, probe: Callable[[], Answer], state: Any = None) -> Answer | None:
+    """The same, or None if the probe fails. A failure that may pass, such as lack of memory, isn't remembered."""
+    failures = _FACTS.setdefault(model, _Facts()).failures
+    try:
+        answer: Answer | None = remembered(model, question, probe, state)
+    except (torch.OutOfMemoryError, MemoryError):
+        return None
+    except Exception:
+        failures[question] += 1
+        if failures[question] < _TRIES:
+            return None
+        remembered(model, question, lambda: None, state)
+        answer = None
+    failures.pop(question, None)
+    return answer

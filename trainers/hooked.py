@@ -1,0 +1,522 @@
+"""`Trainer`, with its private methods turned into named hooks and calls of our components."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from transformers import PreTrainedModel, Trainer
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length, unwrap_peft_model
+
+from ..core.averaging import MODEL_FOLDER
+from ..core.checkpoints import weights
+from ..core.checkpoints.data_position import ResumedLoader
+from ..core.checkpoints.progress import Progress, checkpoint_to_resume
+from ..core.checkpoints.run_folder import RunFolder, final_path
+from ..core.checks.empty_data import BatchCounter, no_rows, require_batches, require_rows
+from ..core.checks.launch import check_launch, check_settings
+from ..core.checks.model import check_registration
+from ..core.checks.rows import naming_rows
+from ..core.checks.safeguards import Safeguards
+from ..core.fast.paths import FastPaths
+from ..core.loading.frames import RowsAttribute, as_rows
+from ..core.model.forward import adapter_arguments
+from ..core.model.stand_ins import with_checkpointing_switch, with_transformers_config
+from ..core.objective.companions import AfterOptimizer, Companions
+from ..core.objective.side_optimizer import optimizer_like_the_models
+from ..core.settings import ArgsWithDefaults, SafetySettings
+from ..core.signatures import by_name, extends, overrides, tolerating
+from ..core.upstream.attributes import temporarily
+from ..core.upstream.engine import is_sharded_at_load, shards_parameters, unwrap
+from ..core.upstream.fsdp import shard_with_its_part, share_tied_shards
+from ..core.upstream.layers import keep_4_bits_differentiable
+from ..core.upstream.preemption import Preemption
+
+logger = logging.getLogger(__name__)
+
+Collator = Callable[[Any], Any]
+
+# Methods that gained a last argument upstream, with its position. Most tutorials still override them without it.
+_LATER_ARGUMENTS = {"compute_loss": ("num_items_in_batch", 4), "log": ("start_time", 2), "_get_train_sampler": ("", 1)}
+
+
+class HookedTrainer(Trainer):
+    """The parent of every trainer. It calls the safeguards and the checkpoints at the right points of the loop."""
+
+    model: Any
+    train_dataset: Any = RowsAttribute()
+    eval_dataset: Any = RowsAttribute()
+    _settings = ArgsWithDefaults(SafetySettings)
+    _extra_columns: tuple[str, ...] = ()
+    """Columns to keep, although `forward` doesn't take them."""
+    _signature_columns: Any
+    _safeguards: Safeguards | None = None
+    _known_companions: Companions | None = None
+    _step_was_skipped = False
+    _staging_folder: Path | None = None
+    _items_in_step: Any = None
+    """The `num_items_in_batch` that the running `training_step` has, which decides whether it divides the loss."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, (argument, position) in _LATER_ARGUMENTS.items():
+            if (method := tolerating(getattr(cls, name), argument, position)) is not getattr(cls, name):
+                setattr(cls, name, method)
+
+    @extends(Trainer.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = by_name(super(HookedTrainer, type(self)).__init__, *args, **kwargs)
+        self.args, self.processing_class = given.get("args"), given.get("processing_class")  # type: ignore[assignment]
+        check_settings(self.args, self._settings)
+        self._progress = Progress()
+        # Upstream reads a model's config while it sets up, in this method and again at the start of `train`.
+        self._setting_up, self._during_step = ExitStack(), ExitStack()
+        with self._setting_up:
+            self._adopt(given.get("model"))
+            super().__init__(*args, **kwargs)
+        check_launch(self.model, self.accelerator, self.args, self.get_tp_size())
+        self._has_users_optimizer = self.optimizer is not None
+
+    # ---- The hooks ----
+
+    @property
+    def _fast_paths(self) -> FastPaths | None:
+        return None
+
+    def _before_run(self, resumed_from: Path | None) -> None:
+        """Called before a run builds its loader."""
+
+    def _rows_to_use(self, dataset: Any, training: bool) -> Any:
+        """The rows of `dataset` that are sampled from."""
+        return dataset
+
+    def _given_loss(self) -> object:
+        """The user's loss. If it holds modules, their parameters are trained and saved beside the model's."""
+        return None
+
+    def _ema_decay(self) -> float | None:
+        """The decay of the moving average of the weights, if one is to be kept."""
+        return None
+
+    def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
+        """What the loader reads in place of `dataset`."""
+        return dataset
+
+    def _loader_collator(self, collator: Collator, rows: Any) -> Collator:
+        """What collates `rows` in place of `collator`."""
+        return collator
+
+    def _selects_columns(self, dataset: Any) -> bool:
+        """Whether `_loader_collator` decides which columns stay, so that upstream must remove none."""
+        return False
+
+    def _after_transfer(self, batch: Any) -> Any:
+        """The batch to use, once it is on the device."""
+        return batch
+
+    def _check_rows(self, rows: list[Any]) -> None:
+        """Raise the `RowError` that a batch of these rows would."""
+
+    def _begin_run(self, resumed_from: Path | None) -> None:
+        """Called before the first step, when the engine has prepared the model and any checkpoint is loaded."""
+
+    def _end_step(self, skipped: bool) -> None:
+        """Called between a step's last backward pass and the optimizer."""
+
+    def _non_finite_cause(self) -> str:
+        """What this process saw go wrong in a step that is being skipped, as a sentence, or "" if it saw nothing."""
+        return ""
+
+    def _save_model_files(self, folder: Path, state_dict: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Add files to a saved model, and return the weights that are left for `Trainer` to write."""
+        return state_dict
+
+    def _save_run_files(self, folder: Path) -> None:
+        """Add to a checkpoint what only a resume needs. Every process calls this."""
+
+    # ---- Upstream's private state, under names of ours ----
+
+    def _to_device(self, batch: Any) -> Any:
+        return self._prepare_inputs(batch)
+
+    def _count_labels(self, batches: list[Any]) -> Any:
+        return self._get_num_items_in_batch(batches, self.args.device)
+
+    def _columns_kept_upstream(self) -> list[str]:
+        self._set_signature_columns_if_needed()
+        return list(self._signature_columns)
+
+    def _loader_batch_size(self, training: bool) -> int:
+        return int(self._train_batch_size if training else self.args.eval_batch_size)
+
+    @property
+    def _model_shifts_labels(self) -> bool:
+        return self._loss_shifts_labels
+
+    @property
+    def _is_sharded(self) -> bool:
+        return shards_parameters(self.accelerator, self.model)
+
+    # ---- What is trained beside the model ----
+
+    @property
+    def _companions(self) -> Companions:
+        self._known_companions = self._known_companions or Companions(self.accelerator)
+        self._known_companions.choose(self._given_loss(), self._ema_decay())
+        return self._known_companions
+
+    def _begin_companions(self, model: nn.Module) -> None:
+        def choose() -> Any:
+            return self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args)
+
+        def end_step() -> None:
+            taken = not (self._step_was_skipped or self.accelerator.optimizer_step_was_skipped)
+            companions.end_step(self.optimizer, getattr(self._settings, "loss_learning_rate", None), taken)
+
+        companions, new_optimizer = self._companions, partial(optimizer_like_the_models, args=self.args, choose=choose)
+        if companions.begin_run(model, self.optimizer, new_optimizer, afresh=self.model_init is not None):
+            self.add_callback(AfterOptimizer(end_step))
+        if companions.loss.has_own_optimizer and self._has_users_optimizer:
+            logger.warning(
+                "Your optimizer lacks the parameters of the loss, so they get one of the kind that `optim` names. To "
+                "train them with yours, give it loss.parameters() too."
+            )
+        if self._progress.resumed_from:
+            companions.load(model, self._progress.resumed_from, for_resume=True)
+
+    # ---- Setting up ----
+
+    def _adopt(self, model: Any) -> None:
+        shard_with_its_part(model)
+        keep_4_bits_differentiable(model)
+        self._setting_up.enter_context(with_transformers_config(model, self.processing_class))
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        model = super().call_model_init(trial)
+        self._adopt(model)
+        return model
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Train as `Trainer.train` does. With `resume_from_checkpoint=True`, go on from the newest whole checkpoint."""
+        if resume_from_checkpoint:
+            resume_from_checkpoint = str(checkpoint_to_resume(resume_from_checkpoint, self._run_folder(), self.model))
+        with self._setting_up, naming_rows(self.train_dataset, "train_dataset", self._check_rows):
+            self._setting_up.enter_context(with_transformers_config(self.model, self.processing_class))
+            self._setting_up.enter_context(with_checkpointing_switch(self.model))
+            output: TrainOutput = super().train(resume_from_checkpoint, *args, **kwargs)
+        # `log` has taken the skipped steps out of this metric.
+        return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
+
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        if self._settings.run_checks:
+            check_registration(unwrap(self.model))
+            if self.args.eval_strategy != "no":
+                require_rows(self.eval_dataset, "eval_dataset")
+        self._progress = Progress(kwargs.get("resume_from_checkpoint"))
+        if self._progress.resumed_from is None and self.args.save_strategy != "no":
+            self._run_folder(kwargs.get("trial")).warn_of_earlier_run()
+        self._before_run(self._progress.resumed_from)
+        try:
+            with self._preemption.listening() if self._preemption else nullcontext(), self._during_step:
+                return super()._inner_training_loop(batch_size, *args, **kwargs)
+        finally:
+            if self._safeguards:
+                self._safeguards.close()
+            self._safeguards = None
+            self.pop_callback(AfterOptimizer)
+            self._companions.end_run(self.optimizer)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        dataset = getattr(dataloader, "dataset", None)
+        self._progress.layout = {
+            "batch size": self._train_batch_size,
+            "accumulation": args.gradient_accumulation_steps,
+            "processes": self.accelerator.num_processes,
+            "batches in an epoch": len(dataloader) if has_length(dataloader) else None,
+            "rows": len(dataset) if dataset is not None and has_length(dataset) else None,
+        }
+        return super().set_initial_training_values(args, dataloader)
+
+    def _init_training_state(
+        self, max_steps: int, num_update_steps_per_epoch: int, num_train_epochs: int, *args: Any, **kwargs: Any
+    ) -> tuple[int, int]:
+        start = super()._init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, *args, **kwargs)
+        step = self.state.global_step
+        if self._progress.resumed_from and step >= max_steps:
+            return num_train_epochs, 0  # Upstream would take one step more.
+        return self._progress.start(start, step, self.args.process_index, not self.args.ignore_data_skip)
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._companions.prepare(unwrap(self.model))
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if is_sharded_at_load(model := unwrap(self.model)):
+            share_tied_shards(model)
+        self._begin_companions(model)
+        loss = self._companions.loss.module
+        self._safeguards = Safeguards(model, loss, self.accelerator, self._settings, self._progress.skips)
+        if self._fast_paths is not None:
+            self._fast_paths.cooldown.load(self._progress.resumed_from, self.args.process_index)
+        self._begin_run(self._progress.resumed_from)
+        return prepared
+
+    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> TrainOutput:
+        if self._safeguards:
+            self._safeguards.report()
+        # With a limit of 1, upstream deletes every `checkpoint-*` but the best, whoever wrote it.
+        limit = self.args.save_total_limit
+        with temporarily(self.args, save_total_limit=None):
+            output: TrainOutput = super()._finalize_training(trial, *args, **kwargs)  # type: ignore[no-untyped-call]
+        if limit == 1 and (best := self.state.best_model_checkpoint) and not self._progress.preempted:
+            self._run_folder(trial).rotate(1, keep=[Path(best)])
+        return output
+
+    # ---- Data ----
+
+    def _get_dataloader(
+        self, dataset: Any, description: str, batch_size: int, sampler_fn: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        name = {"Training": "train_dataset", "Evaluation": "eval_dataset"}.get(description, "test_dataset")
+        require_rows(dataset, name)
+        dataset = self._rows_to_use(as_rows(dataset), description == "Training")
+        rows = self._rows_to_load(dataset, batch_size, description == "Training")
+        # A sampler that groups by length reads the data set itself.
+        sample = sampler_fn and (lambda kept: sampler_fn(kept if rows is dataset else dataset))
+        loader = super()._get_dataloader(rows, description, batch_size, sample, *args, **kwargs)
+        inner = getattr(loader, "base_dataloader", loader)
+        inner.collate_fn = self._loader_collator(inner.collate_fn, rows)
+        # Pinning is on by default, and on a CPU does nothing but warn.
+        inner.pin_memory = inner.pin_memory and self.args.device.type != "cpu"
+        if self.args.dataloader_drop_last:
+            require_batches(loader, dataset, name)
+        return loader
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        extra = [*self._extra_columns, *adapter_arguments(self.model)]
+        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *extra]))
+
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        return dataset if self._selects_columns(dataset) else super()._remove_unused_columns(dataset, description)
+
+    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
+        if self._selects_columns(None):
+            return data_collator
+        return super()._get_collator_with_removed_columns(data_collator, description)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        return self._after_transfer(super()._prepare_inputs(inputs))
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        progress, skip = self._progress, partial(super().get_resumed_dataloader, dataloader)
+        if progress.position.at_epoch_start is None:
+            return skip(num_batches)
+        restore = partial(super()._load_rng_state, str(progress.resumed_from))
+        restore()
+        progress.restores_random_state = True
+        return ResumedLoader(dataloader, progress.position, skip, restore)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        # Upstream loads it after fetching the first step's batches, which would undo the draws that they made.
+        if not self._progress.restores_random_state:
+            super()._load_rng_state(checkpoint)
+
+    # ---- One step ----
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+        self._setting_up.close()
+        followed = self._progress.position.follow(epoch_iterator, num_batches)
+        batches, num_items = super().get_batch_samples(followed, num_batches, device)
+        if self._safeguards:
+            if not batches and self.state.global_step == 0:
+                raise no_rows("train_dataset")
+            self._safeguards.non_finite.begin_step(self._tr_loss)
+            if not self.is_deepspeed_enabled and not overrides(self, "training_step"):
+                # The filter waits for each micro-batch's loss, and a step with a non-finite one is left out anyway.
+                self._during_step.enter_context(temporarily(self.args, logging_nan_inf_filter=False))
+        return batches, num_items
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        if hasattr(self.compute_loss, "ignored_argument") and self.compute_loss_func is None:
+            num_items_in_batch = None  # That override returns a mean, which upstream divides only if it has no count.
+        self._items_in_step = num_items_in_batch
+        try:
+            with self._safeguards.micro_batch() if self._safeguards else nullcontext():
+                loss = super().training_step(model, inputs, num_items_in_batch)
+        finally:
+            self._items_in_step = None
+        if self._safeguards:
+            self._safeguards.non_finite.add_loss(loss)
+        return loss
+
+    def compute_loss_context_manager(self) -> ExitStack:
+        # This is upstream's one call between `model.train()` and the loss, whoever has overridden `compute_loss`.
+        if self._safeguards:
+            self._safeguards.hold_frozen_modules()
+        return super().compute_loss_context_manager()
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        # A loss's parameters are clipped together with the model's, which waits until both norms are known.
+        return None if self._companions.loss.trained else super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        # Upstream calls this once a step, between the last backward pass and the optimizer.
+        self._during_step.close()
+        loss, is_clipped = self._companions.loss, grad_norm is not None
+        if loss.trained:
+            loss.gather_gradients(model)
+        grad_norm = super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
+        if loss.trained:
+            grad_norm = loss.clip([] if is_clipped else model.parameters(), grad_norm, self.args.max_grad_norm)
+        if self._safeguards:
+            if skipped := not self._safeguards.is_healthy(grad_norm):
+                self._safeguards.non_finite.skip(self.state.global_step + 1, self._non_finite_cause(), self.optimizer)
+            # After an overflow in fp16, a fused optimizer is still called, and leaves the step out by itself.
+            self._step_was_skipped = skipped or not (grad_norm is None or math.isfinite(grad_norm))
+            self._end_step(skipped)
+        return grad_norm
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Log as `Trainer.log` does, with skipped steps counted, and left out of the loss."""
+        if self._safeguards:
+            self._safeguards.non_finite.correct_logs(logs)
+        super().log(logs, start_time)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: nn.Module, trial: Any, epoch: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._during_step.close()
+        if self._progress.preempted:
+            return  # The epoch was cut short. Its evaluation and checkpoint belong to the run that finishes it.
+        self._progress.pause(epoch, self.state.global_step)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
+        if self._preemption and self._preemption.is_requested(self.accelerator):
+            if not self._progress.is_saved:
+                self._save_checkpoint(model, trial)
+                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            self._progress.preempted = self.state.global_step < self.state.max_steps
+            self.control.should_training_stop = True
+
+    @cached_property
+    def _preemption(self) -> Preemption | None:
+        callback: Any = self.pop_callback(JITCheckpointCallback)
+        return Preemption(callback.jit_manager) if callback else None
+
+    # ---- Evaluation ----
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Evaluate as `Trainer.evaluate` does. An empty data set is an error."""
+        require_rows(self.eval_dataset if eval_dataset is None else eval_dataset, "eval_dataset")
+        return super().evaluate(eval_dataset, *args, **kwargs)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        model, uses_average = unwrap(self.model), getattr(self._settings, "eval_with_ema", False)
+        self.add_callback(counter := BatchCounter())
+        try:
+            with (
+                naming_rows(getattr(dataloader, "dataset", None), "the evaluation data", self._check_rows),
+                self._companions.loss.evaluating(model),
+                self._companions.averaged(model, self.optimizer) if uses_average else nullcontext(),
+            ):
+                output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.remove_callback(counter)
+        if not counter.batches:
+            raise no_rows("The evaluation data")
+        return output
+
+    # ---- Saving ----
+
+    def _run_folder(self, trial: Any = None) -> RunFolder:
+        return RunFolder(self._get_output_dir(trial), self.accelerator)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        run_folder, best = self._run_folder(trial), self.state.best_model_checkpoint
+        try:
+            with run_folder.saving(self.state.global_step, **self._progress.manifest_entries()) as staged:
+                self._staging_folder = staged.parent
+                super()._save_checkpoint(model, trial)
+                if self.args.should_save:
+                    self._companions.save(unwrap(self.model), staged, for_resume=not self.args.save_only_model)
+                if not self.args.save_only_model:
+                    self._progress.position.save(staged, self.args.process_index)
+                    if self._fast_paths is not None:
+                        self._fast_paths.cooldown.save(staged, self.args.process_index)
+                    self._save_run_files(staged)
+                # Upstream looked for the best checkpoint in the staging folder.
+                found = run_folder.path / f"checkpoint-{self.state.best_global_step}"
+                if found.name == staged.name or found.exists():
+                    self.state.best_model_checkpoint = str(found)
+                    if self.args.should_save:
+                        self.state.save_to_json(str(staged / TRAINER_STATE_NAME))
+            best = self.state.best_model_checkpoint
+        finally:
+            self._staging_folder, self.state.best_model_checkpoint = None, best
+        self._progress.note_saved()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(final_path(staged)))
+        run_folder.rotate(self.args.save_total_limit, keep=[final_path(staged), Path(best or final_path(staged))])
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return os.fspath(self._staging_folder or super()._get_output_dir(trial))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._staging_folder is None:
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save as `Trainer.save_model` does. A loss's parameters and a moving average are saved beside the model."""
+        model, folder = unwrap(self.model), Path(output_dir or str(self.args.output_dir))
+        # A checkpoint holds these two in a form that it can resume from.
+        if self._staging_folder is None and self.args.should_save:
+            self._companions.loss.save(model, folder)
+        if self._staging_folder is None and (average := self._companions.average(model, check=True)):
+            with average.in_source():
+                super().save_model(str(folder / MODEL_FOLDER), _internal_call=True)
+        if not is_sharded_at_load(model) or isinstance(unwrap_peft_model(model), PreTrainedModel):
+            super().save_model(output_dir, _internal_call)
+            return
+        # `save_pretrained` gathers the shards of a transformers model. Nothing does for a module around one.
+        options = StateDictOptions(full_state_dict=True, cpu_offload=not self.args.save_on_each_node)
+        self._save(output_dir, get_model_state_dict(model, options=options))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        model, folder = unwrap(self.model), Path(output_dir or str(self.args.output_dir))
+        # DeepSpeed passes an empty dict when it can't gather the weights, and saves them in its own format.
+        if self.args.should_save and state_dict != {}:
+            folder.mkdir(parents=True, exist_ok=True)
+            state_dict = self._save_model_files(folder, state_dict)
+            if hasattr(model, "peft_config"):
+                weights.save_beside_adapter(model, state_dict or model.state_dict(), folder)
+            elif not is_sharded_at_load(model):
+                state_dict = weights.saveable(model, state_dict)
+        super()._save(output_dir, state_dict)
+
+    # ---- Loading ----
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._load_weights(
+            resume_from_checkpoint, partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        )
+
+    def _load_best_model(self) -> None:
+        self._load_weights(str(self.state.best_model_checkpoint), super()._load_best_model)
+        self._companions.load(unwrap(self.model), Path(str(self.state.best_model_checkpoint)))
+
+    def _load_weights(self, folder: str, load_upstream: Callable[[], None]) -> None:
+        model, has_engine = unwrap(self.model), self.is_deepspeed_enabled or self.is_fsdp_enabled
+        if weights.is_plain(Path(folder)) and not has_engine:
+            weights.load_weights(model, folder)
+            return
+        load_upstream()
+        if hasattr(model, "peft_config") and not has_engine:
+            weights.load_beside_adapter(model, Path(folder))
