@@ -71,7 +71,9 @@ class TaskSettings:
 
     def __post_init__(self) -> None:
         require_known([self.pet_method] if self.pet_method else [], PET_METHODS, "`pet_method`")
-        require_known(self.read_options, field_names(ReadOptions), "`read_options`")
+        require_known(
+            self.read_options, [name for name in ReadOptions.model_fields if name != "readings"], "`read_options`"
+        )
         if self.pet_config and not self.pet_method:
             raise SettingError(f"`pet_config` needs a `pet_method`, one of {', '.join(PET_METHODS)}.")
 

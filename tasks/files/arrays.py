@@ -11,16 +11,20 @@ import pyarrow.parquet as pq
 from ...errors import DataError
 from .columns import column_names
 from .images import check_image_column
-from .options import ReadOptions
+from .limits import STREAMED, require_within
 
 BATCH_BYTES = 2**21
 
 
-def read_parquet(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
+def read_parquet(path: Path) -> Iterator[pa.RecordBatch]:
     with pq.ParquetFile(path, buffer_size=BATCH_BYTES, pre_buffer=False) as file:
         schema, metadata = file.schema_arrow, file.metadata
         names = column_names(schema.names, path)
         size = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
+        # A list adds two names to a column's path, and one level of repetition.
+        levels = max((leaf.path.count(".") - leaf.max_repetition_level for leaf in file.schema), default=0)
+        width = metadata.num_columns
+        require_within(STREAMED, path, bytes=size, columns=width, cells=width * metadata.num_rows, levels=levels)
         rows = min(max(BATCH_BYTES * metadata.num_rows // max(size, 1), 1), 4096)
         first_row = 0
         for batch in file.iter_batches(rows):
@@ -31,9 +35,10 @@ def read_parquet(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
             yield batch.rename_columns(names).replace_schema_metadata(schema.metadata)
 
 
-def read_npy(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
+def read_npy(path: Path) -> Iterator[pa.RecordBatch]:
     """A row for each entry of the first axis, in the column `features`. A record array has a column a field."""
     whole = _mapped(path)
+    require_within(STREAMED, path, bytes=whole.nbytes, cells=whole.size, levels=whole.ndim - 1)
     rows = max(BATCH_BYTES // max(whole[:1].nbytes, 1), 1)
     for start in range(0, len(whole), rows):
         # Mapped afresh, so that the pages already read are let go.
@@ -49,10 +54,8 @@ def _mapped(path: Path) -> np.ndarray[Any, Any]:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError) as error:
-        raise DataError(
-            f"{path} isn't a whole array of numbers or strings ({error}). Save it again with `numpy.save`; arrays of "
-            "Python objects are never loaded."
-        ) from None
+        fix = "Save it again with `numpy.save`; arrays of Python objects are never loaded."
+        raise DataError(f"{path} isn't a whole array of numbers or strings ({error}). {fix}") from None
     if array.ndim == 0 or 0 in array.shape[1:]:
         raise DataError(f"{path} has the shape {array.shape}. Save an array with one row for each example.")
     return array

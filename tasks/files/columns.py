@@ -8,7 +8,7 @@ from pathlib import Path
 from ...errors import DataError, SettingError
 from .options import ReadOptions
 
-MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?", "#DIV/0!", "#VALUE!", "#REF!")
 TEXT_COLUMNS = frozenset({"text", "text_pair", "prompt", "completion", "file_name"})
 KNOWN_COLUMNS = TEXT_COLUMNS | {
     *("id", "label", "labels", "image", "features", "messages", "input_ids", "attention_mask"),
@@ -37,6 +37,7 @@ def column_names(written: Sequence[str], path: Path) -> list[str]:
 
 def asked_types(names: list[str], path: Path, options: ReadOptions) -> dict[str, str | None]:
     """The type that each column must have, or None where its cells decide."""
-    if unknown := [name for name in options.column_types if name not in names]:
+    if unknown := [name for name in options.column_types if name not in names and name not in options.readings]:
         raise SettingError(f"`column_types` names {unknown[0]!r}, but the columns of {path} are {names}.")
-    return {name: options.column_types.get(name, "text" if name in TEXT_COLUMNS else None) for name in names}
+    texts = TEXT_COLUMNS | {name for name, reading in options.readings.items() if reading == "text"}
+    return {name: options.column_types.get(name, "text" if name in texts else None) for name in names}

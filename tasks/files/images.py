@@ -16,10 +16,8 @@ from ...errors import DataError
 logger = logging.getLogger(__name__)
 
 MAX_IMAGE_PIXELS = 150_000_000
-IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-    | {".pbm", ".pgm", ".ppm"}
-)
+IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES |= {".pbm", ".pgm", ".ppm"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -36,7 +34,8 @@ def read_listed_images(listing: Path, batches: list[pa.RecordBatch]) -> Iterator
     if unlisted := len(present - set(files)):
         logger.warning("%s: left out %d images that it doesn't list.", listing, unlisted)
     others = table.drop_columns("file_name")
-    yield _batch(files, {name: others[name].combine_chunks() for name in others.column_names}, {})
+    batch = _batch(files, {name: others[name].combine_chunks() for name in others.column_names}, {})
+    yield batch.replace_schema_metadata((table.schema.metadata or {}) | batch.schema.metadata)
 
 
 def read_images(path: Path) -> Iterator[pa.RecordBatch]:
@@ -75,9 +74,7 @@ def _is_image(name: str, content: bytes) -> bool:
 
 
 def _image_files(folder: Path) -> list[Path]:
-    images: list[Path] = []
-    others: list[Path] = []
-    seen = set()
+    images, others, seen = list[Path](), list[Path](), set[str]()
     for parent, children, names in os.walk(folder, onerror=_raise, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:  # a link back up the tree
             children.clear()

@@ -1,59 +1,34 @@
 """The settings that settle an ambiguous file."""
 
 import codecs
-import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from ...errors import SettingError
 
-COLUMN_TYPES = ("text", "int", "float")
 
-
-@dataclass(frozen=True)
-class ReadOptions:
+class ReadOptions(BaseModel, frozen=True, coerce_numbers_to_str=True):
     """The keywords of `read_dataset`, which describes them."""
 
     format: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    quote_char: str = '"'
-    header_line: int | None = None
+    encoding: Annotated[str, AfterValidator(lambda name: codecs.lookup(name).name)] | None = None
+    delimiter: str | None = Field(None, pattern=r"^[^\x00\r\n]$")
+    quote_char: str = Field('"', pattern=r"^[^\x00\r\n]?$")
+    header_line: PositiveInt | None = None
     column_names: Sequence[str] | None = None
-    decimal: str | None = None
-    column_types: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    decimal: Literal[".", ","] | None = None
+    column_types: Mapping[str, Literal["text", "int", "float"]] = {}
     field: str | None = None
+    footer_rows: NonNegativeInt | None = None
+    readings: Mapping[str, str] = {}
+    """No keyword, but how each column of an earlier file was read: as `text`, or with a decimal mark and delimiter."""
 
-    def __post_init__(self) -> None:
-        names, types = self.column_names, self.column_types
-        checks = {
-            "encoding": (self.encoding is None or _is_encoding(self.encoding), "an encoding such as 'cp1252'"),
-            "delimiter": (self.delimiter is None or _is_mark(self.delimiter), "one ASCII character"),
-            "quote_char": (self.quote_char == "" or _is_mark(self.quote_char), "one ASCII character, or ''"),
-            "header_line": (self.header_line is None or _is_line(self.header_line), "a line number, from 1"),
-            "column_names": (names is None or isinstance(names, list | tuple), "a list of names"),
-            "decimal": (self.decimal in (None, ".", ","), "'.' or ','"),
-            "column_types": (
-                isinstance(types, Mapping) and all(kind in COLUMN_TYPES for kind in types.values()),
-                f"a mapping from column names to one of {', '.join(COLUMN_TYPES)}",
-            ),
-        }
-        for name, (valid, expected) in checks.items():
-            if not valid:
-                raise SettingError(f"`{name}` is {getattr(self, name)!r}, but must be {expected}.")
-
-
-def _is_mark(value: object) -> bool:
-    return isinstance(value, str) and len(value) == 1 and value.isascii() and value not in "\0\r\n"
-
-
-def _is_line(value: object) -> bool:
-    return isinstance(value, int) and value >= 1
-
-
-def _is_encoding(value: object) -> bool:
-    try:
-        codecs.lookup(str(value))
-    except LookupError:
-        return False
-    return True
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise SettingError("`{loc[0]}` can't be {input!r}. {msg}.".format(**error.errors()[0])) from None
+        except LookupError as error:
+            raise SettingError(f"`encoding` must be one such as 'cp1252': {error}.") from None

@@ -1,35 +1,51 @@
-"""Excel workbooks. A sheet is read like the CSV file that it would be saved as."""
+"""Excel workbooks. A sheet is read like the CSV file that it would be saved as, but its text stays text."""
 
-import csv
-import dataclasses
-import io
-from collections.abc import Iterator
+import re
+import zipfile
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook
+from openpyxl.utils import column_index_from_string, get_column_letter
+from python_calamine import CalamineWorkbook
 
 from ...errors import DataError
+from .limits import SHEETS, require_within
+from .numbers import with_numbers
 from .options import ReadOptions
-from .tables import read_table
+from .tables import table_of
+
+_FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s[^<>]*?\br=["']([A-Z]{1,3})(\d{1,9})["'][^<>]*(?<!/)>""")
 
 
-def read_workbook(path: Path, options: ReadOptions) -> Iterator[pa.RecordBatch]:
-    try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
-    except CalamineError as error:
-        raise DataError(f"{path} isn't a whole Excel workbook ({error}). Save it again.") from None
-    filled = [name for name, sheet in sheets.items() if sheet.height]
-    chosen = [name for name in filled if options.field in (None, name)]
-    if len(chosen) != 1:
-        raise DataError(f"{path} has rows on the sheets {filled}. Choose one with `field`.")
-    rows, text = sheets[chosen[0]].to_python(skip_empty_area=False), io.StringIO()
-    mark = options.decimal or "."
+def read_workbook(path: Path, options: ReadOptions) -> pa.Table:
+    _check_size(path)
+    with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        filled = [name for name in book.sheet_names if name == options.field or book.get_sheet_by_name(name).height]
+        if len(chosen := [name for name in filled if options.field in (None, name)]) != 1:
+            raise DataError(f"{path} has rows on the sheets {filled}. Choose one with `field`.")
+        sheet, mark = book.get_sheet_by_name(chosen[0]).to_python(skip_empty_area=False), options.decimal or "."
     # Excel stores every number as a float, and a class or an id would otherwise read `1.0`.
-    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL).writerows(
-        [str(cell).removesuffix(".0").replace(".", mark) if isinstance(cell, float) else cell for cell in row]
-        for row in rows
-    )
-    settings = dataclasses.replace(options, delimiter=",", quote_char='"')
-    yield from read_table(text.getvalue(), path, settings).to_batches()
+    rows = ([str(x).removesuffix(".0").replace(".", mark) if type(x) is float else str(x) for x in r] for r in sheet)
+    table, places = table_of(islice(enumerate(rows, 1), (options.header_line or 1) - 1, None), path, options)
+    texts = {x: "text" for x, n in places.items() if not options.decimal and all(_is_text(row, n) for row in sheet)}
+    return with_numbers(table, path, ",", options.model_copy(update={"readings": {**options.readings, **texts}}))
+
+
+def _is_text(row: Sequence[object], place: int) -> bool:
+    """An amount that was typed with its sign is a number, though Excel may hold it as text."""
+    return place >= len(row) or (isinstance(cell := row[place], str) and not re.search(r"\d ?[$€£%]|[$€£]\d", cell))
+
+
+def _check_size(path: Path) -> None:
+    """The parser allocates the whole rectangle around a sheet's cells, and aborts the process if it can't."""
+    with zipfile.ZipFile(path) as archive:
+        require_within(SHEETS, path, bytes=sum(part.file_size for part in archive.infolist()))
+        for part in archive.infolist():
+            rows = columns = filled = 0
+            for cell in _FILLED_CELL.finditer(archive.read(part)):
+                rows, columns = max(rows, int(cell[2])), max(columns, column_index_from_string(cell[1].decode()))
+                filled += 1
+            where = f"{path}, with cells as far as {get_column_letter(columns or 1)}{rows},"
+            require_within(SHEETS, where, filled, cells=rows * columns)

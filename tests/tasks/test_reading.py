@@ -1,6 +1,8 @@
 import gzip
+import io
 import json
 import socket
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -22,6 +24,13 @@ def read(name, content, **options):
     return read_dataset(name, **options).to_list()
 
 
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return buffer.getvalue()
+
+
 def save_images(*names):
     for shade, name in enumerate(names):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +47,8 @@ def save_images(*names):
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("lines.json", LINES.replace('"text"', '"Text"').encode("utf-16")),
         ("array.json", json.dumps(ROWS, indent=2)),
-        ("typed.json", "[" + LINES.replace("\n", ",\n") + "]\n"),
+        ("a.jsonl.zip", zipped({"data/a.jsonl": LINES, "__MACOSX/._a.jsonl": ""})),
+        ("t.csv.zip", zipped({"t.csv": "text,label\nCafé déjà vu,1\n2024-01-02,0\n"})),
         ("wrapped.json", json.dumps({"version": 1, "data": ROWS})),
         ("columns.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]})),
         ("pandas.json", json.dumps({key: {"0": ROWS[0][key], "1": ROWS[1][key]} for key in ROWS[0]})),
@@ -79,21 +89,48 @@ def test_chats_may_have_keys_that_are_null_or_come_late():
     ]
 
 
-def test_one_chat_is_one_row():
-    chat = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
-    assert read("a.json", json.dumps(chat)) == [chat]
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]},
+        {"text": "Hi", "tags": [{"name": "a"}, {"name": "b"}]},
+        {"prompt_embeds": [0.5, 1.5]},
+    ],
+)
+def test_one_object_with_a_known_column_is_one_row(row):
+    assert read("a.json", json.dumps(row)) == [row]
+
+
+@pytest.mark.parametrize("values", [[1, "x", None], [{"k": 1}, {"k": "a"}, [2]], [1.5, True]])
+def test_values_of_mixed_types_stay_as_they_are(values):
+    Path("a.jsonl").write_text("".join(json.dumps({"text": "a", "meta": value}) + "\n" for value in values))
+    assert repr([row["meta"] for row in read_dataset("a.jsonl")]) == repr(values)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv.zip", zipped({"a.csv": "a", "b.csv": "b"}), r"one file, but holds \['a.csv', 'b.csv'\]"),
+        ("a.csv.zip", b"text", "can't be read"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "can't be read"),
+    ],
+    ids=range(3),
+)
+def test_a_faulty_archive_is_explained(name, content, message):
+    with pytest.raises(DataError, match=message):
+        read(name, content)
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"a": 1}\n{"a": 2}\n{"a": "x"}\n', "'a' fit no one type.*column_types"),
+        ('{"review": "Hi", "tags": [{"name": "a"}]}', r"one row, or .*\['tags'\].*`field`"),
         ('{"a": 1}\n{"a": 2\n{"a": 3}\n', "valid JSON.*line 3"),
         ('[{"a": 1},\n{"a": 2}', "cut short"),
         ('{"a": 1, "a": 2}', "'a' is there twice"),
         ('{"train": [{"a": 1}], "test": [{"a": 2}]}', "`field`"),
         ('{"a": ' + "[" * 100_000, "valid JSON"),
-        ('[{"a": ' + "[" * 200 + "]" * 200 + "}]", "a.json can't be read"),
+        ('[{"a": ' + "[" * 200 + "]" * 200 + "}]", "limit of 32 levels"),
     ],
     ids=range(7),
 )

@@ -12,6 +12,7 @@ from trainersmith.errors import DataError, SettingError
 
 CLEAN = "id,text,score\n1,Café déjà vu,0.5\n2,Plain words,1.25\n"
 ROWS = [{"id": 1, "text": "Café déjà vu", "score": 0.5}, {"id": 2, "text": "Plain words", "score": 1.25}]
+AL = {"name": "al", "colour": "red"}
 
 
 def read(content, name="data.csv", **options):
@@ -20,7 +21,7 @@ def read(content, name="data.csv", **options):
 
 
 ORDINARY = {
-    **{name: CLEAN.encode(name) for name in ("latin-1", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-8-sig")},
+    **{name: CLEAN.encode(name) for name in ("latin-1", "cp1252", "utf-16", "utf-8-sig")},
     "utf-16-be with a mark": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -31,6 +32,7 @@ ORDINARY = {
     "padded title": "My export,,\n,,\n" + CLEAN,
     "title as wide as the table": "Reviews, March, 2024\n\n" + CLEAN,
     "title that names a column": "Text\n" + CLEAN,
+    "details above": "Exported:,2024-01-02\nRows:,2\n\n" + CLEAN,
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "trailing commas on rows alone": CLEAN.replace("5\n", "5,,\n"),
@@ -110,10 +112,17 @@ def test_every_row_that_is_left_out_or_filled_is_counted(caplog):
         ("a;b\n1,234;x\n", "'1,234'.*`decimal`", {"decimal": ","}, {"a": 1.234, "b": "x"}),
         ("a;b\n1,234;x\n", "`decimal`", {"decimal": "."}, {"a": 1234, "b": "x"}),
         ("a,b;c\nx,y;z\n", "`delimiter`", {"delimiter": ";"}, {"a,b": "x,y", "c": "z"}),
-        ("text\nHello, you\nBye, you\n", "row 2.*`delimiter`", {"delimiter": "\t"}, {"text": "Hello, you"}),
+        ("text\nHello, you\nBye, you\n", "line 2.*`delimiter`", {"delimiter": "\t"}, {"text": "Hello, you"}),
         ("fine,1\nbad,0\n", "`column_names`", {"column_names": ["text", "label"]}, {"text": "fine", "label": 1}),
         ("2023,2024\n5,6\n", "header_line=1", {"header_line": 1}, {"2023": 5, "2024": 6}),
         ('text,n\n"Hi" he said,1\n', "line 2.*quote_char", {"quote_char": ""}, {"text": '"Hi" he said', "n": 1}),
+        ("a\tb\n2\t1.500\n", "'1.500'.*`decimal`", {"decimal": ","}, {"a": 2, "b": 1500}),
+        ('a,b\n2,"1,500"\n', "'1,500'.*`decimal`", {"decimal": "."}, {"a": 2, "b": 1500}),
+        ('a,b\n2,"1,2"\n', "'1,2'.*`column_types`", {"column_types": {"b": "text"}}, {"a": 2, "b": "1,2"}),
+        (CLEAN.encode("utf-16-le"), "`encoding`", {"encoding": "utf-16-le"}, ROWS[0]),
+        ("Export,\nname,colour\nal,red\n", "line 1 and line 2.*`header_line`", {"header_line": 2}, AL),
+        ("Who,,What\nname,x,colour\nal,1,red\n", "line 1 and line 2", {"header_line": 2}, AL | {"x": 1}),
+        ("kind,field\nimage,text\n", "line 1 and line 2", {"header_line": 1}, {"kind": "image", "field": "text"}),
         ("a,a\nx,y\n", "two columns", {"header_line": 1, "column_names": ["a", "b"]}, {"a": "x", "b": "y"}),
     ],
 )
@@ -194,7 +203,7 @@ def test_a_damaged_file_gives_rows_or_a_data_error(name):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [('"Hi" he said,3', "line 6: .*quote"), ('x,"never closed', "line 6: .*quote"), ("x,3,4", "row 5 has 3 cells")],
+    [('"Hi" he said,3', "line 6: .*quote"), ('x,"never closed', "line 6: .*quote"), ("x,3,4", "line 6 has 3 cells")],
 )
 def test_a_faulty_row_is_named_by_its_place(row, message):
     with pytest.raises(DataError, match=message):
@@ -215,18 +224,99 @@ def test_what_only_resembles_numbers_stays_text(cells):
     assert [row["x"] for row in read("id\tx\n" + "".join(f"1\t{cell}\n" for cell in cells), "a.tsv")] == cells
 
 
+@pytest.mark.parametrize(("row", "values"), [("2,5\t1.500", [2.5, 1500]), ("2.5\t1.500", [2.5, 1.5])])
+def test_the_other_columns_settle_a_decimal_mark(row, values):
+    assert read(f"a\tb\n{row}\n", "a.tsv") == [dict(zip("ab", values, strict=True))]
+
+
+def column(cells, delimiter=","):
+    return [row["x"] for row in read(f"id{delimiter}x\n" + "".join(f'1{delimiter}"{cell}"\n' for cell in cells))]
+
+
 @pytest.mark.parametrize(
-    ("row", "values", "warning"),
+    ("cells", "delimiter", "values"),
     [
-        ("2,5\t1.500", [2.5, 1500], "'1.500' in column 'b' is read with the decimal mark ','"),
-        ("2.5\t1.500", [2.5, 1.5], None),
-        ("2\t1.500", [2, 1.5], "'1.500' in column 'b' is read with the decimal mark '.'"),
-        ("2\t1,500", [2, "1,500"], "'1,500' in column 'b' may have a decimal mark or a thousands separator"),
+        (["$17.25", "$3.50"], ",", [17.25, 3.5]),
+        (["$1,500", "-$2", "($3)", "4", ""], ",", [1500, -2, -3, 4, None]),
+        (["17,25 €", "1.003,50 €"], ";", [17.25, 1003.5]),
+        (["2.50", "(3.25)"], ",", [2.5, -3.25]),
+        (["12.5%", "-3%"], ",", [0.125, -0.03]),
+        (["1.5", "?", "#DIV/0!"], ",", [1.5, None, None]),
+        (["0.5", "12E3"], ",", [0.5, 12000]),
+        (["2", "2.0", "1.50", "0.0", "-0.0"], ",", [2, 2, 1.5, 0, 0]),
     ],
 )
-def test_the_other_columns_settle_a_decimal_mark_and_a_doubt_is_reported(row, values, warning, caplog):
-    assert read(f"a\tb\n{row}\n", "a.tsv") == [dict(zip("ab", values, strict=True))]
-    assert warning in caplog.text if warning else not caplog.text
+def test_numbers_are_read_as_spreadsheets_show_them(cells, delimiter, values):
+    assert column(cells, delimiter) == values
+
+
+@pytest.mark.parametrize("cells", [["1.1", "1.10", "1.2"], ["12E3"], ["12000", "12E3", "7"], ["$5", "€5"]])
+def test_values_that_differ_stay_different(cells):
+    assert column(cells) == cells
+
+
+@pytest.mark.parametrize(
+    ("footer", "count"), [("Total,7\n", 1), ("GRAND TOTAL:,$7.00\n,\n", 1), ("Mean,2.3\nSource: us,\n", 2)]
+)
+def test_totals_are_refused_by_name_and_counted_once_they_are_left_out(footer, count, caplog):
+    content = "name,n\na,1\nb,2\nc,4\n" + footer
+    with pytest.raises(DataError, match=rf"{footer[:4]}.*`footer_rows={count}`"):
+        read(content)
+    assert [row["n"] for row in read(content, footer_rows=count)] == [1, 2, 4]
+    assert f"{count} rows at the end were left out" in caplog.text
+    assert len(read(content, footer_rows=0)) == 3 + count
+
+
+def test_a_word_like_total_is_data_where_other_rows_have_it_too():
+    assert len(read("sex,n\n" + "Total,3\nMale,1\nFemale,2\n" * 2 + "Total,3\n")) == 7
+
+
+@pytest.mark.parametrize(
+    "cells", [['"Great" film', "plain"], ['"Great', "plain", 'film"'], ['"Great"', "plain", "dull"], ['"', "a", '5" b']]
+)
+@pytest.mark.parametrize("is_first", [True, False])
+def test_quotes_that_are_part_of_a_tsv_cell_stay_as_written(cells, is_first):
+    lines = [("text", "label"), *((cell, "1") for cell in cells)]
+    content = "".join("\t".join(line if is_first else line[::-1]) + "\n" for line in lines)
+    assert read(content, "a.tsv") == [{"text": cell, "label": 1} for cell in cells]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC])
+@pytest.mark.parametrize("cell", ['"Great" film', "two\nlines", "a\tb\nc"])
+def test_a_tsv_that_a_program_quoted_gives_its_cells(cell, quoting):
+    file = io.StringIO()
+    csv.writer(file, delimiter="\t", quoting=quoting).writerows([("n", "text", "m"), (1, cell, 2), (3, "plain", 4)])
+    assert [row["text"] for row in read(file.getvalue(), "a.tsv")] == [cell, "plain"]
+
+
+def test_a_quote_that_may_join_the_rows_of_one_column_is_refused():
+    with pytest.raises(DataError, match="quote_char"):
+        read('text\n"Great\nfilm"\n', "a.tsv")
+
+
+@pytest.mark.parametrize("header", ["name", "name,", "name,,", "name,colour", "name,colour,"])
+@pytest.mark.parametrize("rows", ["al,red,x\nbo,blue,y\n", "al,red,1\nbo,blue,2\n", "al,text,1\nbo,image,2\n"])
+def test_a_header_that_is_narrower_than_its_rows_is_never_dropped(header, rows):
+    with pytest.raises(DataError, match="`header_line`"):
+        read(f"{header}\n{rows}")
+
+
+def test_a_row_of_units_is_refused():
+    with pytest.raises(DataError, match=r"line 2.*units"):
+        read("name,weight,site\n,kg,\nal,70,x\nbo,80,y\n")
+
+
+def test_a_setting_that_the_format_would_ignore_is_refused():
+    with pytest.raises(SettingError, match="`decimal` has no effect"):
+        read('{"a": "1,5"}', "a.jsonl", decimal=",")
+
+
+def test_what_a_workbook_holds_as_text_stays_text():
+    book = openpyxl.Workbook()
+    for row in [["part", "price", "n"], ["1.10", "$17.25", 1], ["1.2", "$3.50", "2"]]:
+        book.active.append(row)
+    book.save("a.xlsx")
+    assert read_dataset("a.xlsx").to_dict() == {"part": ["1.10", "1.2"], "price": [17.25, 3.5], "n": [1, 2]}
 
 
 def test_a_workbook_is_read_like_a_table():
@@ -241,7 +331,7 @@ def test_a_workbook_is_read_like_a_table():
     ]
     book.save(file := io.BytesIO())
     assert read(file.getvalue(), "a.xlsx") == read(file.getvalue(), "a.xlsx", decimal=",") == rows
-    with pytest.raises(DataError, match="isn't a whole Excel workbook"):
+    with pytest.raises(DataError, match=r"a\.xlsx can't be read"):
         read(file.getvalue()[:-50], "a.xlsx")
 
     book.create_sheet("Notes").append(["text"])
