@@ -70,7 +70,7 @@ class AutoencoderArguments(LossArguments):
     feature_columns: list[str] | None = setting(None, "A table's columns to reconstruct. By default all that can be.")
     ignore_columns: list[str] | None = setting(None, "A table's columns to leave out.")
     id_column: str | None = setting(None, "The column that names each row. By default one called `id` or `*_id`.")
-    normal_label: str | None = setting(None, "The label of normal rows. By default 0, where the labels are 0 and 1.")
+    normal_label: str | None = setting(None, "The label of normal rows. Only those train the model.")
     false_alarm_rate: float | None = setting(None, "The share of normal rows to flag: 0.01 for a table, otherwise 0.")
 
 
@@ -126,12 +126,12 @@ class AutoencoderTrainer(LossTrainer):
         """A line for each row of `data`, indexed by the rows' ids or file names where they have any.
 
         Its `score` is the row's mean squared error, for a variational model at the mean of the posterior.
-        `is_anomaly` is there if training fitted a threshold. For a table, `<column>_share` is each column's share of
-        the score.
+        `is_anomaly` is there if training fitted a threshold. For a table, `reason` says why a row isn't normal, and
+        `<column>_share` is each column's share of the score.
         """
         data = as_rows(data)
         scores, ids = self._inference(data).scores(data), row_ids(data, self._parts.settings.id_column)
-        return report(scores, self._run.description.threshold, self._run.table, ids)
+        return report(scores, self._run.threshold(self._parts.settings), self._run.table, ids)
 
     def sample(
         self, num_samples: int, *, data: Any = None, seed: int | None = None, conditions: Batch | None = None
@@ -165,7 +165,8 @@ class AutoencoderTrainer(LossTrainer):
     def _inference(self, data: Any = None) -> Inference:
         self._meet(as_rows(data))
         model = self.model_wrapped if self._is_sharded else self.model
-        return Inference(model, self._parts, self.run_model, self.data_collator, self._to_device, self.accelerator)
+        calls = self.run_model, self.data_collator, self._to_device
+        return Inference(model, self._parts, *calls, self.accelerator, self._run.description)
 
     @property
     def _parts(self) -> Reconstructor:
@@ -206,8 +207,9 @@ class AutoencoderTrainer(LossTrainer):
         if resumed_from is not None:
             self._open(resumed_from)
         module = self._parts.module
+        self._rows_for_threshold()  # Labels that are unclear stop the run now, and not at its first checkpoint.
         if self._run.is_new and isinstance(module, VariationalAutoencoder) and not self._has_own_terms():
-            weight = kl_weight_for(self._inference(), self.train_dataset, module.config.samples_per_latent)
+            weight = kl_weight_for(self._inference(), self._normal_rows, module.config.samples_per_latent)
             self._run.description.kl_weight = weight
 
     def _meet(self, rows: Any) -> None:
@@ -228,11 +230,19 @@ class AutoencoderTrainer(LossTrainer):
         output = super().train(*args, **kwargs)
         self._fit_threshold()
         if self._settings.run_checks:
-            warn_if_nothing_learnt(self._inference(), self.train_dataset)
+            warn_if_nothing_learnt(self._inference(), self._normal_rows)
         return output
 
     def _fit_threshold(self) -> None:
-        self._run.fit_threshold(self._inference(), self.train_dataset, self._first_eval_dataset)
+        self._run.fit_threshold(self._inference(), self._rows_for_threshold())
+
+    def _rows_for_threshold(self) -> Any:
+        self._meet(None)
+        return self._run.rows_for_threshold(self.train_dataset, self._first_eval_dataset, self._parts)
+
+    @property
+    def _normal_rows(self) -> Any:
+        return self._run.normal_rows(self.train_dataset, self._parts)
 
     @property
     def _first_eval_dataset(self) -> Any:
@@ -245,8 +255,10 @@ class AutoencoderTrainer(LossTrainer):
 
     def _rows_to_use(self, dataset: Any, training: bool) -> Any:
         self._meet(dataset)
-        holds_out = training and self.eval_dataset is None
-        return self._run.without_held_out(dataset, self._parts.settings) if holds_out else dataset
+        if not training:
+            return dataset
+        rows = self._run.normal_rows(dataset, self._parts)
+        return self._run.without_held_out(rows, self._parts.settings) if self.eval_dataset is None else rows
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
         cache_bytes = int(self._settings.decoded_cache_mb * 2**20) if training else 0
@@ -294,6 +306,8 @@ class AutoencoderTrainer(LossTrainer):
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """As in `Trainer`, but seeded, and with the built-in metrics and a picture."""
+        if self.is_in_train and self._parts.settings.normal_label is not None:
+            self._fit_threshold()  # Precision and recall need the threshold of the model as it is now.
         # Building a loader draws from the global generator too, so the seed goes around all of it.
         with seeded(self.args.seed, self.args.device):
             metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
@@ -325,6 +339,7 @@ class AutoencoderTrainer(LossTrainer):
         draws = not request.is_prediction and self.is_world_process_zero()
         self._picture = Picture(self._settings.num_pictured if draws else 0, request.prefix)
         detects = self._run.table is not None or self._parts.settings.normal_label is not None
-        score = self._inference().score_batch if detects else None
+        inference, run, settings = self._inference(), self._run, self._parts.settings
+        score = (lambda batch: run.judged(inference.score_batch(batch), settings)) if detects else None
         self._last_evaluation = ReconstructionEvaluation(request, self._parts, self._pixels, self._picture, score)
         return self._last_evaluation

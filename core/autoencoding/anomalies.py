@@ -3,16 +3,16 @@
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
 import pandas as pd
 from torch.utils.data import Subset
 
-from ...collators.autoencoder_table import Floats, Table, cell_text
+from ...collators.autoencoder_table import Floats, Number, Table, cell_text
 from ...collators.images import is_image_path
 from ...errors import SettingError
 from ...losses.base import Batch
@@ -23,23 +23,66 @@ logger = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 10_000
 KEPT_LABELS = "trainersmith.labels"
+NORMAL_WORDS = frozenset({"normal", "normal.", "ok", "good", "benign", "healthy", "inlier"})
 
 _TABLE_RATE = 0.01
 _FEWEST_TO_SPLIT = 50
+# A value that training never had has no distance from the others. It counts as 1,000 standard deviations.
+_ERROR_OF_UNSEEN = 1e6
+
+
+class Labels(NamedTuple):
+    """What the data calls a row, and whether the threshold calls it an anomaly. Either may be unknown."""
+
+    given: str | None
+    is_flagged: bool | None = None
 
 
 @dataclass
 class Scores:
-    """Rows' anomaly scores, with their labels and, for a table, the squared error of each entry."""
+    """Rows' anomaly scores, with their labels. A row that can't be scored has NaN.
+
+    Attributes:
+        shares: For a table, each column's share of the score, a batch at a time.
+        unseen: For a table, the columns in which each row has a value that training never had.
+    """
 
     values: list[float] = field(default_factory=list)
-    labels: list[str | None] = field(default_factory=list)
-    errors: list[Floats] = field(default_factory=list)
+    labels: list[Labels] = field(default_factory=list)
+    shares: list[Floats] = field(default_factory=list)
+    unseen: list[list[str]] = field(default_factory=list)
 
     def add(self, other: "Scores") -> None:
         self.values += other.values
         self.labels += other.labels
-        self.errors += other.errors
+        self.shares += other.shares
+        self.unseen += other.unseen
+
+    def flags(self, threshold: float) -> Any:
+        """Only a row with a score, and nothing new in it, can be normal."""
+        return ~(np.array(self.values) <= threshold) | self.has_unseen
+
+    @property
+    def has_unseen(self) -> Any:
+        return np.array([bool(names) for names in self.unseen] or [False] * len(self.values), dtype=bool)
+
+
+def table_scores(errors: Floats, rows: Floats, table: Table, constant_columns: Collection[str]) -> Scores:
+    """The scores of a table's encoded `rows`, in which NaN is a missing value, from their squared `errors`."""
+    parts, is_unseen, is_measured = [], [], []
+    for column, values, squares in zip(table.columns, table.split(rows), table.split(errors), strict=True):
+        if isinstance(column, Number):
+            is_measured.append(~np.isnan(values[:, 0]))
+            is_unseen.append((np.abs(values[:, 0] - column.fills[0]) > 1e-6) & (column.name in constant_columns))
+        else:
+            is_unseen.append(values.sum(1) == 0)
+        parts.append(squares.sum(1) + _ERROR_OF_UNSEEN * is_unseen[-1])
+    by_column, counts = np.stack(parts, axis=1), (~np.isnan(rows)).sum(1)
+    has_score = np.any(is_measured, axis=0) if is_measured else counts > 0
+    totals = np.where(has_score, by_column.sum(1), np.nan)
+    unseen = [[table.columns[number].name for number in np.flatnonzero(row)] for row in np.stack(is_unseen, axis=1)]
+    shares = by_column / totals.clip(np.finfo(float).tiny)[:, None]
+    return Scores((totals / counts.clip(1)).tolist(), [], [shares], unseen)
 
 
 def false_alarm_rate(settings: Any, table: Table | None) -> float:
@@ -78,41 +121,65 @@ def with_labels(narrow: Batch, whole: Batch, label_names: Sequence[str] | None) 
     return narrow if labels is None else {**narrow, KEPT_LABELS: labels}
 
 
-def fit_threshold(scores: Scores, rate: float, normal_label: str | None) -> float | None:
+def label_text(cell: Any) -> str | None:
+    """A label in one spelling, so that `Normal` is `normal`, and `False` is `0` as a word and as a boolean."""
+    text = cell_text(cell)
+    return text and {"false": "0", "true": "1"}.get(text.lower(), text.lower())
+
+
+def evident_normal_label(labels: Collection[str]) -> str | None:
+    """The label of normal rows, where the labels leave no doubt: 0 beside 1, or a word such as `normal`."""
+    words = ["0"] if set(labels) <= {"0", "1"} else [label for label in labels if label in NORMAL_WORDS]
+    return words[0] if len(words) == 1 else None
+
+
+def threshold_for(normal_scores: Sequence[float], rate: float) -> float:
     """The score that at most `rate` of new normal rows exceed, by split conformal prediction."""
-    values, truth = np.array(scores.values), _truth(scores.labels, normal_label)
-    values = np.sort(values[np.isfinite(values) & (truth != 1)])
-    if not len(values):
-        return None
+    count = len(normal_scores)
     # With too few rows for this rate, the highest score is the best that can be done.
-    return float(values[min(math.ceil((len(values) + 1) * (1 - rate) - 1e-9), len(values)) - 1])
+    return sorted(normal_scores)[min(math.ceil((count + 1) * (1 - rate) - 1e-9), count) - 1]
 
 
 def ranking_figures(scores: Scores, normal_label: str | None) -> dict[str, float]:
-    """ROC AUC and average precision, or nothing if the labels don't tell anomalies from normal rows."""
+    """ROC AUC and average precision, and precision and recall at the threshold, as far as the labels allow."""
     from sklearn.metrics import average_precision_score, roc_auc_score
 
-    values, truth = np.array(scores.values), _truth(scores.labels, normal_label)
-    known = np.isfinite(values) & (truth >= 0)
-    if len(set(truth[known])) == 2:
-        pair = truth[known], values[known]
-        return {"roc_auc": float(roc_auc_score(*pair)), "average_precision": float(average_precision_score(*pair))}
-    if len(found := sorted({label for label in scores.labels if label is not None})) > 1:
+    known = [number for number, labels in enumerate(scores.labels) if labels.given is not None]
+    labels, flags = [str(label_text(scores.labels[n].given)) for n in known], [scores.labels[n][1] for n in known]
+    normal = label_text(normal_label) or evident_normal_label(set(labels))
+    if len(found := sorted(set(labels))) > 1 and normal not in found:
         logger.warning(f"There is no ROC AUC. Set `normal_label` to the one of {found[:10]} that normal rows have.")
-    return {}
+        return {}
+    truth, figures = np.array([normal not in (None, label) for label in labels], dtype=bool), {}
+    if len(found) > 1:
+        # A row that can't be scored is flagged, so it ranks first.
+        ranks = np.unique(np.array(scores.values)[known], return_inverse=True)[1]
+        figures = {"roc_auc": roc_auc_score(truth, ranks), "average_precision": average_precision_score(truth, ranks)}
+    if truth.any() and None not in flags:
+        hits = (truth & np.array(flags)).sum()
+        figures |= {"precision": hits / max(flags.count(True), 1), "recall": hits / truth.sum()}
+    return {name: float(value) for name, value in figures.items()}
 
 
 def report(scores: Scores, threshold: float | None, table: Table | None, ids: Sequence[Any] | None) -> pd.DataFrame:
-    """A line for each row: its score, its flag, and each column's share of the score."""
-    values = np.array(scores.values)
-    columns: dict[str, Any] = {"score": values}
+    """A line for each row: its score, its flag with the reason, and each column's share of the score."""
+    columns: dict[str, Any] = {"score": np.array(scores.values)}
     if threshold is not None:
-        columns["is_anomaly"] = values > threshold
-    if table is not None:
-        parts = np.stack([part.sum(1) for part in table.split(np.concatenate(scores.errors))], axis=1)
-        shares = parts / parts.sum(1, keepdims=True).clip(np.finfo(float).tiny)
-        columns |= {f"{name}_share": share for name, share in zip(table.names, shares.T, strict=True)}
+        columns["is_anomaly"] = scores.flags(threshold)
+    if table is not None and scores.shares:
+        shares, names = np.concatenate(scores.shares), table.names
+        rows = zip(scores.values, scores.unseen, shares.argmax(1), strict=True)
+        columns["reason"] = [_reason(score, unseen, names[largest], threshold) for score, unseen, largest in rows]
+        columns |= {f"{name}_share": share for name, share in zip(names, shares.T, strict=True)}
     return pd.DataFrame(columns, index=None if ids is None else pd.Index(ids, name="id", dtype=object))
+
+
+def _reason(score: float, unseen: list[str], largest: str, threshold: float | None) -> str:
+    if unseen:
+        return f"a value that training never had in {', '.join(unseen)}"
+    if math.isnan(score):
+        return "no measurement to score"
+    return f"a high score, mostly from {largest}" if threshold is not None and score > threshold else ""
 
 
 def row_ids(data: Any, id_column: str | None) -> list[Any] | None:
@@ -130,13 +197,3 @@ def row_ids(data: Any, id_column: str | None) -> list[Any] | None:
 
 def _id_of(row: Any, column: str) -> Any:
     return row.get(column) if isinstance(row, Mapping) else os.fspath(row) if is_image_path(row) else None
-
-
-def _truth(labels: Sequence[str | None], normal_label: str | None) -> Any:
-    """1 for an anomaly, 0 for a normal row, and -1 where that is unknown."""
-    if normal_label is None and not set(labels) <= {"0", "1", None}:
-        return np.full(len(labels), -1)
-    normal = cell_text(0 if normal_label is None else normal_label)
-    if normal not in labels:
-        normal = {"false": "0", "true": "1"}.get(str(normal).lower(), normal)
-    return np.array([-1 if label is None else int(label != normal) for label in labels])

@@ -49,7 +49,9 @@ class Description:
         kl_weight: The weight of the KL term in the default loss.
         processor: The kind of `processing_class`, which is saved in a file of its own.
         table: The encoding of a table's columns.
-        threshold: The anomaly score above which a row is flagged.
+        constant_columns: The table's numeric columns that had one value throughout training.
+        threshold: The anomaly score above which a row is flagged, at the run's own `false_alarm_rate`.
+        normal_scores: The scores of held-out normal rows, from which the threshold for any other rate follows.
     """
 
     settings: SavedSettings = field(default_factory=SavedSettings)
@@ -57,7 +59,9 @@ class Description:
     kl_weight: float = 1.0
     processor: ProcessorKind | None = None
     table: Table | None = None
+    constant_columns: list[str] = field(default_factory=list)
     threshold: float | None = None
+    normal_scores: list[float] = field(default_factory=list)
 
 
 def write_description(description: Description, folder: Path) -> None:

@@ -24,7 +24,8 @@ from ...models.boundary.randomness import seeded
 from ..loading.frames import as_rows
 from ..model.engines import inside_forward
 from ..model.modes import evaluating
-from .anomalies import Scores, labels_of
+from .anomalies import Labels, Scores, labels_of, table_scores
+from .description import Description
 from .inputs import collate_with_optional_target, in_model_precision, is_signal
 from .latents import draw_like, encode
 from .measuring import reconstruction_sums
@@ -46,6 +47,7 @@ class Inference:
         model: The model, in its engine if that shards it.
         run_model: Calls the model on a batch.
         to_device: Moves a batch to the model's device.
+        description: What the run knows about a table's columns.
     """
 
     model: nn.Module
@@ -54,6 +56,7 @@ class Inference:
     collator: Callable[[Any], Any]
     to_device: Callable[[Any], Any]
     accelerator: Accelerator
+    description: Description
 
     def encode(self, data: Any) -> Tensor | list[Tensor]:
         return self._for_each_row(data, self._encode, ndim=3)
@@ -68,14 +71,14 @@ class Inference:
         return torch.stack(list(self._for_each_row(data, errors, ndim=2)))
 
     def scores(self, data: Any, limit: int | None = None) -> Scores:
-        """The anomaly scores of the first `limit` rows, or of all."""
+        """The anomaly scores of all rows, or of the batches that hold the first `limit`."""
         scores = Scores()
         with self._inferring():
             for batch in self._batches(data):
                 scores.add(self._score(batch))
                 if limit is not None and len(scores.values) >= limit:
                     break
-        return Scores(scores.values[:limit], scores.labels[:limit], scores.errors)
+        return scores
 
     def score_batch(self, batch: Batch) -> Scores:
         with self._inferring():
@@ -149,8 +152,13 @@ class Inference:
     def _score(self, batch: Batch) -> Scores:
         with WithoutGaussianNoise():
             values, errors = _squared_errors(self._run(self._reconstruct, batch), batch)
-        labels = labels_of(batch, self.parts.settings.label_names) or [None] * len(values)
-        return Scores(values.tolist(), labels, [errors.cpu().double().numpy()] if errors.ndim == 2 else [])
+        scores, table = Scores(values.tolist()), self.description.table
+        # A collator of the user's own may give something else than the table's encoding.
+        if table is not None and TARGET_MASK in batch and errors.shape[1:] == (len(table.fills),):
+            rows = batch[TARGET].cpu().double().masked_fill(~batch[TARGET_MASK].bool().cpu(), torch.nan)
+            scores = table_scores(errors.cpu().double().numpy(), rows.numpy(), table, self.description.constant_columns)
+        scores.labels = [*map(Labels, labels_of(batch, self.parts.settings.label_names) or [None] * len(values))]
+        return scores
 
     def _encode(self, model: nn.Module, batch: Batch) -> Tensor:
         inputs = in_model_precision(batch[self.parts.inputs.key(batch)], model)

@@ -2,25 +2,28 @@
 
 import copy
 import logging
-from dataclasses import fields
+from collections.abc import Collection
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
 from ...collators.autoencoder import AutoencoderCollator
 from ...collators.autoencoder_table import Table
-from ...errors import SettingError
+from ...errors import DataError, SettingError
 from ...models.autoencoders import Autoencoder
-from .anomalies import MOST_HELD_OUT, Scores, false_alarm_rate, fit_threshold, hold_out
+from .anomalies import MOST_HELD_OUT, Labels, Scores, false_alarm_rate, hold_out, label_text, threshold_for
 from .description import Description, SavedSettings, processor_kind, read_description, was_trained, write_description
 from .diffusers_models import save_for_diffusers
 from .inference import Inference
+from .normal_rows import class_names, normal_rows
 from .reconstructor import Reconstructor
-from .rows import is_plain_table
+from .rows import is_indexable, is_plain_table
 from .shapes import holds_signals
-from .tables import fit_table, id_column_of, is_table, log_columns, unscaled_table
+from .tables import LABEL_COLUMNS, constant_columns, fit_table, id_column_of, is_table, log_columns, unscaled_table
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +46,9 @@ class Run:
         # Before runs described themselves, a table's columns were taken in the order of their names.
         self._sorts_columns = saved is None and not self.is_new
         self._met_training_rows = self._warned_of_rate = False
+        self._fitted_rate = false_alarm_rate(self.description.settings, self.table)
+        self._normal_rows: dict[bool, tuple[Any, Any]] = {}
+        self._class_names: dict[str | None, str | None] = {}
 
     @property
     def table(self) -> Table | None:
@@ -62,7 +68,21 @@ class Run:
             self._take_unscaled(rows, parts)
         if self.table is not None:
             _require_same_columns(self.table, settings)
+        if rows is not None:
+            columns = [*(settings.label_names or ()), *LABEL_COLUMNS]
+            self._class_names = class_names(rows, columns, label_text(settings.normal_label))
         return before != (self.table, self.description.settings)
+
+    def normal_rows(self, rows: Any, parts: Reconstructor, trains: bool = True, fits_table: bool = False) -> Any:
+        """`rows` without those that are labelled as anomalies. The run remembers which label it took for normal."""
+        if trains not in self._normal_rows or self._normal_rows[trains][0] is not rows:
+            has_table = fits_table or bool(self.table and self.table.is_scaled)
+            kept, label = normal_rows(rows, parts.settings, has_table, _conditions(parts), trains)
+            self._normal_rows[trains], self.description.settings.normal_label = (rows, kept), label
+            if trains and kept is not rows and parts.settings.should_log:
+                count = f"{len(rows) - len(kept)} " if is_indexable(rows) else ""
+                logger.warning(f"The {count}rows whose label isn't {label!r} are left out of training.")
+        return self._normal_rows[trains][1]
 
     def without_held_out(self, rows: Any, settings: Any) -> Any:
         """The rows to train on, where there is no evaluation set to fit a threshold on."""
@@ -75,19 +95,53 @@ class Run:
             logger.warning(f"With no `eval_dataset`, {len(held)} rows are kept out of training to fit the threshold.")
         return kept
 
-    def fit_threshold(self, inference: Inference, train_rows: Any, eval_rows: Any) -> None:
-        """Fit the threshold to the model as it is now, on rows that it wasn't trained on."""
-        settings, self.description.threshold = inference.parts.settings, None
-        if rate := false_alarm_rate(settings, self.table):
-            rows = hold_out(train_rows, settings.seed)[1] if eval_rows is None else eval_rows
-            scores = Scores() if rows is None else inference.scores(rows, MOST_HELD_OUT)
-            self.description.threshold = fit_threshold(scores, rate, settings.normal_label)
-            if 0 < (count := len(scores.values)) < 1 / rate - 1 and settings.should_log and not self._warned_of_rate:
-                self._warned_of_rate = True
-                logger.warning(
-                    f"The threshold comes from only {count} rows, so about 1 normal row in {count + 1} will be "
-                    f"flagged, and not {rate:.2%}. Give a larger `eval_dataset`."
+    def rows_for_threshold(self, train_rows: Any, eval_rows: Any, parts: Reconstructor) -> Any:
+        """Normal rows that the model isn't trained on. None if there are none, or no threshold is wanted."""
+        if not false_alarm_rate(parts.settings, self.table):
+            return None
+        train_rows = self.normal_rows(train_rows, parts)
+        if eval_rows is None:
+            return hold_out(train_rows, parts.settings.seed)[1]
+        if is_indexable(rows := self.normal_rows(eval_rows, parts, trains=False)) and not len(rows):
+            raise DataError("`eval_dataset` has no normal row to fit the threshold on. Add some, or leave it out.")
+        return rows
+
+    def fit_threshold(self, inference: Inference, rows: Any) -> None:
+        """Fit the threshold to the model as it is now."""
+        settings, description = inference.parts.settings, self.description
+        scores = Scores() if rows is None else inference.scores(rows, MOST_HELD_OUT)
+        # A row that is flagged whatever the threshold says nothing about it.
+        values = np.where(scores.has_unseen, np.nan, scores.values)[:MOST_HELD_OUT]
+        description.normal_scores = sorted(values[np.isfinite(values)].tolist())
+        description.threshold, self._fitted_rate = None, false_alarm_rate(settings, self.table)
+        description.threshold = self.threshold(settings)
+
+    def threshold(self, settings: Any) -> float | None:
+        """The score above which a row is flagged, at the rate that is asked for now."""
+        rate, scores = false_alarm_rate(settings, self.table), self.description.normal_scores
+        if not rate:
+            return None
+        if not scores:
+            if not self.is_new and rate != self._fitted_rate:
+                raise SettingError(
+                    f"`false_alarm_rate` is {rate}, but the run saved no scores of normal rows to fit a threshold on. "
+                    "Leave it unset, or train the model again with it."
                 )
+            return self.description.threshold
+        if len(scores) < 1 / rate - 1 and settings.should_log and not self._warned_of_rate:
+            self._warned_of_rate = True
+            logger.warning(
+                f"The threshold comes from only {len(scores)} rows, so about 1 normal row in {len(scores) + 1} will be "
+                f"flagged, and not {rate:.2%}. Give a larger `eval_dataset`."
+            )
+        return threshold_for(scores, rate)
+
+    def judged(self, scores: Scores, settings: Any) -> Scores:
+        """`scores` of the rows that were met last, with their flags, and their classes by name."""
+        threshold = self.threshold(settings)
+        flags = [None] * len(scores.values) if threshold is None else scores.flags(threshold).tolist()
+        given = (self._class_names.get(labels.given, labels.given) for labels in scores.labels)
+        return replace(scores, labels=[*map(Labels, given, flags)])
 
     def in_data_units(self, values: Any, has_names: bool | None = None) -> Tensor | pd.DataFrame:
         """A table's reconstructions as a DataFrame, or as a tensor if they answer rows that had no column names."""
@@ -125,8 +179,9 @@ class Run:
             if settings.input_type is None and holds_signals(rows, settings):
                 own.input_type = "signal"
         elif self.is_new:
-            conditions = parts.inputs.accepts - {parts.inputs.argument}
-            self.description.table, left_out = fit_table(rows, settings, parts.scale.bounds, conditions)
+            normal = self.normal_rows(rows, parts, fits_table=True)
+            table, left_out = fit_table(normal, settings, parts.scale.bounds, _conditions(parts))
+            self.description.table, self.description.constant_columns = table, constant_columns(normal, table)
             own.id_column = id_column_of(rows, settings.id_column)
             self._report(left_out, settings)
         elif self.table is None:
@@ -151,6 +206,10 @@ class _Filled:
             raise AttributeError(name)
         value = getattr(self._given, name)
         return getattr(self._saved, name) if value is None and name in _SAVED else value
+
+
+def _conditions(parts: Reconstructor) -> Collection[str]:
+    return parts.inputs.accepts - {parts.inputs.argument}
 
 
 def _require_same_columns(table: Table, settings: Any) -> None:

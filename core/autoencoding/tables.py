@@ -23,7 +23,12 @@ LABEL_COLUMNS = ("label", "labels", "target")
 MOST_CATEGORIES = 50
 
 _ROWS_OF_A_STREAM = 10_000
+_SINGLE = datasets.Value | datasets.ClassLabel | datasets.Json
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id)|.*[a-z]I[dD]")
+_PLAIN_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_CODE = r"0\d+|\d{19,}|\d+[eE]\d+"
+_WRITTEN_NUMBER = r"[-+−(]?[$€£¥]?\d+(?:[.,\s]\d{3})*(?:[.,]\d+)?(?:[eE][-+]?\d+)?\s?[$€£¥%)]?"
+_FEWEST_TO_BE_CONSTANT = 20
 # `read_dataset` calls a column without a name `column_1`.
 _PANDAS_INDEXES = ("Unnamed: 0", "__index_level_0__", "column_1")
 
@@ -33,8 +38,10 @@ def is_table(data: Any, settings: Any) -> bool:
     if settings.input_column or settings.target_column or settings.input_type not in (None, "features"):
         return False
     if is_plain_table(data):
-        scalars = all(isinstance(each, datasets.Value | datasets.ClassLabel) for each in data.features.values())
-        first = data[0] if scalars and len(data) else None
+        scalars = all(isinstance(each, _SINGLE) for each in data.features.values())
+        # Values of mixed types are never the input.
+        mixed = [name for name, each in data.features.items() if isinstance(each, datasets.Json)]
+        first = data[0] | dict.fromkeys(mixed) if scalars and len(data) else None
     elif isinstance(data, list | tuple):
         first = data[0] if data else None
     else:
@@ -67,6 +74,12 @@ def fit_table(
         else:
             left_out[name] = fitted
     return _table_of(columns, left_out), left_out
+
+
+def constant_columns(data: Any, table: Table) -> list[str]:
+    """The numeric columns that have one value in all the training rows, of which there are enough to tell."""
+    frame, names = _frame(data), [column.name for column in table.columns if isinstance(column, Number)]
+    return [name for name in names if frame[name].nunique() == 1 and frame[name].count() >= _FEWEST_TO_BE_CONSTANT]
 
 
 def unscaled_table(data: Any, settings: Any, width: int | None, sort: bool) -> tuple[Table, dict[str, str]]:
@@ -148,16 +161,35 @@ def _fit_column(
         return "it identifies the row"
     if _is_numeric(cells) and not is_class:
         return _fit_number(name, cells.to_numpy(np.float64, na_value=np.nan)[:, None], bounds)
-    if (kind := pd.api.types.infer_dtype(cells)) != "string" and not is_class:
+    if (kind := pd.api.types.infer_dtype(cells)) not in ("string", "mixed", "mixed-integer") and not is_class:
         return f"its values are of the kind {kind!r}, and neither numbers nor categories"
-    texts = cells.map(cell_text).dropna()
+    if kind != "string" and not all(map(pd.api.types.is_scalar, cells)):
+        return "it holds lists or objects"
+    texts = cells.map(cell_text).dropna().astype(str)
     shares = texts.value_counts(normalize=True).sort_index()
-    if len(shares) and (is_chosen or len(shares) <= min(MOST_CATEGORIES, max(2, len(texts) // 2))):
+    are_few = len(shares) <= min(MOST_CATEGORIES, max(2, len(texts) // 2))
+    if not is_class and _holds_numbers(name, texts, are_few) and not (is_chosen and kind == "string"):
+        return _fit_number(name, texts.astype(np.float64).to_numpy()[:, None], bounds)
+    if len(shares) and (is_chosen or are_few):
         return Category(name, shares.index.tolist(), shares.tolist())
-    words = texts[pd.to_numeric(texts, errors="coerce").isna()]
-    if 0 < len(words) < len(texts) / 2:
-        return f"most of it is numbers, but row {words.index[0]} has {words.iloc[0]!r:.40}"
     return f"it is text with {len(shares)} different values. Name it in `feature_columns` if they are categories"
+
+
+def _holds_numbers(name: str, texts: Any, are_few: bool) -> bool:
+    """Whether a column of text is measurements. One that is, but for a few cells, must not be left out for them."""
+    is_plain, is_code = texts.str.fullmatch(_PLAIN_NUMBER), texts.str.fullmatch(_CODE)
+    if (is_plain | is_code).all():
+        return not are_few and not is_code.any()
+    others = texts[~is_plain & ~is_code]
+    # A few values such as 2, 4 and `more` are categories, but `?` is no value.
+    are_categories = are_few and texts.nunique() <= 10 and others.str.contains(r"\w").all()
+    if texts.str.fullmatch(_WRITTEN_NUMBER).mean() > 0.5 and not are_categories:
+        raise DataError(
+            f"Column {name!r} holds numbers, but row {others.index[0]} of those that train the model has "
+            f"{others.iloc[0]!r:.40}. Write a plain number there, or empty the cell if its value is missing. If the "
+            "column holds no measurements, name it in `ignore_columns`."
+        )
+    return False
 
 
 def _fit_number(name: str, values: Any, bounds: tuple[float, float] | None) -> Number:

@@ -7,7 +7,7 @@ from torch.distributions import Normal
 
 from trainersmith.collators.autoencoder_columns import Columns
 from trainersmith.collators.autoencoder_table import Category, Number, Table
-from trainersmith.core.autoencoding.anomalies import Scores, fit_threshold, hold_out
+from trainersmith.core.autoencoding.anomalies import hold_out, threshold_for
 from trainersmith.core.autoencoding.description import Description, SavedSettings, read_description, write_description
 from trainersmith.core.autoencoding.torch_modes import WithoutGaussianNoise
 
@@ -15,7 +15,7 @@ TABLE = Table([Number('=a "ü"\n', 0.1, 1 / 3, 0.0), Category("b", ["1", "os:sys
 
 
 def test_a_description_comes_back_as_it_was_written():
-    description = Description(SavedSettings(image_size=[4, 6]), "sigmoid", 0.1, "pil", TABLE, 1e-9)
+    description = Description(SavedSettings(image_size=[4, 6]), "sigmoid", 0.1, "pil", TABLE, ["b"], 1e-9, [0.1])
     write_description(description, Path())
     assert read_description(Path()) == description
 
@@ -29,8 +29,7 @@ def test_a_category_is_the_same_however_a_file_typed_it():
 @pytest.mark.parametrize(("rate", "expected"), [(0.25, 15), (0.1, 18), (0.001, 19)])
 def test_the_threshold_leaves_a_new_normal_row_the_chosen_chance_of_a_flag(rate, expected):
     # A 20th normal row is equally likely to fall in each of the 20 gaps that 19 scores leave.
-    scores = Scores([*range(19, 0, -1), 99, np.nan], [*["False"] * 19, "True", "False"])
-    assert fit_threshold(scores, rate, "False") == expected
+    assert threshold_for(range(19, 0, -1), rate) == expected
 
 
 def test_held_out_rows_are_a_tenth_that_is_never_trained_on():

@@ -18,9 +18,10 @@ FRAME = pd.DataFrame(
         "price": [1e9 + 1, 1e9 + 3, NAN, 1e9 + 2, 1e9 + 9, NAN, 1e9],
         "kind": ["x", "y", "x", None, "x", "y", "x"],
         "rate": [0.01, 0.02, 0.01, 0.03, NAN, 0.02, 0.05],
-        "label": [0, 0, 1, 0, 1, 0, 0],
+        "label": 0,
     }
 )
+LABELLED = FRAME.assign(label=[0, 0, 1, 0, 1, 0, 0])
 
 
 def encoded(frame):
@@ -70,7 +71,7 @@ def test_cached_rows_and_a_subclass_of_the_collator_train_alike():
 
 
 def test_each_row_gets_a_score_with_each_columns_share_whatever_the_order_of_the_columns():
-    other = FRAME.assign(kind=["z", *FRAME.kind[1:]], rate=FRAME.rate * 3)
+    other = FRAME.assign(kind=["y", *FRAME.kind[1:]], rate=FRAME.rate * 3)
     errors, present = (each.detach().numpy() for each in squared_errors(linear(), other))
     found = trainer_for(linear(), FRAME).detect_anomalies(other[other.columns[::-1]])
     assert found.index.tolist() == list("abcdefg")
@@ -102,14 +103,14 @@ def test_a_bounded_output_gets_columns_scaled_to_its_range():
 
 
 def test_the_log_says_which_columns_are_used_and_why_the_others_are_not(caplog):
-    others = {"customerId": range(7), "note": list("tuvwxyz"), "empty": NAN, "weight": [*"123456", "?"], "site": 1}
+    others = {"customerId": range(7), "note": list("tuvwxyz"), "empty": NAN, "site": 1}
     frame = FRAME.assign(**others, day=pd.date_range("2020-01-01", periods=7), code=range(7))
     trainer = trainer_for(linear(), frame, settings={"ignore_columns": ["site"], "id_column": "code"})
     assert trainer.detect_anomalies(frame).index.tolist() == list(range(7))
     assert "4 values for each row, from the columns ['price', 'rate'] (scaled) and ['kind'] (one-hot)" in caplog.text
     reasons = {"customerId": "it identifies", "code": "it identifies", "note": "it is text with 7", "label": "it holds"}
     reasons |= {"empty": "it has no values", "site": "it is in `ignore", "day": "its values are of the kind 'datetime"}
-    for name, reason in (reasons | {"weight": "most of it is numbers, but row 6 has '?'"}).items():
+    for name, reason in reasons.items():
         assert f"{name!r} is left out: {reason}" in caplog.text
 
 
@@ -142,12 +143,12 @@ def test_a_bad_setting_is_named(settings):
         trainer_for(linear(), FRAME, settings=settings).train()
 
 
-@pytest.mark.parametrize(("labels", "settings"), [({0: 0, 1: 1}, {}), ({0: "ok", 1: "bad"}, {"normal_label": "ok"})])
+@pytest.mark.parametrize(("labels", "settings"), [({0: 0, 1: 1}, {}), ({0: "A", 1: "B"}, {"normal_label": "A"})])
 def test_labels_give_roc_auc_and_average_precision_of_scores_without_noise(labels, settings):
     errors, present = squared_errors(linear(), FRAME)
-    scores, truth = (errors.sum(1) / present.sum(1)).detach().numpy(), FRAME.label.to_numpy() == 1
-    frame = FRAME.assign(label=FRAME.label.map(labels))
-    metrics = trainer_for(linear(), frame, settings=settings | {"noise": "gaussian", "noise_level": 9}).evaluate()
+    scores, truth = (errors.sum(1) / present.sum(1)).detach().numpy(), LABELLED.label.to_numpy() == 1
+    frame, settings = FRAME.assign(label=LABELLED.label.map(labels)), settings | {"noise": "gaussian", "noise_level": 9}
+    metrics = trainer_for(linear(), FRAME.drop(columns="label"), settings=settings).evaluate(frame)
     assert metrics["eval_roc_auc"] == pytest.approx((scores[truth, None] > scores[~truth]).mean())
     precisions = [truth[scores >= score].mean() for score in scores[truth]]
     assert metrics["eval_average_precision"] == pytest.approx(np.mean(precisions))
@@ -159,7 +160,7 @@ def test_a_compute_loss_override_gets_no_label_and_keeps_the_ranking():
             outputs = model(**inputs)
             return (outputs.sum(), outputs) if return_outputs else outputs.sum()
 
-    frame = FRAME.ffill()
+    frame = LABELLED.ffill()
     metrics = Overriding(linear(), tiny.arguments(), train_dataset=FRAME).evaluate(frame)
     errors, truth = squared_errors(linear(), frame)[0].mean(1).detach().numpy(), frame.label.to_numpy() == 1
     assert metrics["eval_roc_auc"] == pytest.approx((errors[truth, None] > errors[~truth]).mean())
@@ -176,7 +177,7 @@ def test_an_override_of_run_model_is_what_is_scored():
 
 
 def test_labels_that_dont_say_what_is_normal_draw_a_warning(caplog):
-    assert "eval_roc_auc" not in trainer_for(linear(), FRAME.assign(label=FRAME.label * 2 - 1)).evaluate()
+    assert "eval_roc_auc" not in trainer_for(linear(), FRAME).evaluate(FRAME.assign(label=LABELLED.label * 2 - 1))
     assert "Set `normal_label` to the one of ['-1', '1']" in caplog.text
 
 
