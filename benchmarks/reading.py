@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
-from harness import isolated, report, timed
+from harness import isolated, peak_bytes, report, timed
 
 from trainersmith import read_dataset
 
@@ -34,6 +34,13 @@ def measure(contender, path):
     return measurement
 
 
+def growth(path):
+    """The seconds that reading takes, and the memory that it adds to that of the imports."""
+    before = peak_bytes("cpu")
+    measurement = timed(lambda: len(read_dataset(path)), "cpu")
+    return measurement.seconds, measurement.peak_bytes - before
+
+
 def main():
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--rows", type=int, default=1_000_000)
@@ -43,12 +50,15 @@ def main():
         "numbers.csv": "CSV with 8 columns of floats",
         "reviews.jsonl": "JSON Lines with an id, a text, a label and a score",
     }
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, TemporaryDirectory() as tenth:
         isolated(write_files, Path(folder), rows)
+        isolated(write_files, Path(tenth), rows // 10)
         for name, title in titles.items():
             measurements = {each: isolated(measure, each, Path(folder, name)) for each in ("read_dataset", "pandas")}
             np.testing.assert_allclose(*(each.result for each in measurements.values()), rtol=1e-12)
             report(f"{rows:,} rows of {title}", measurements)
+            seconds, memory = np.divide(*(isolated(growth, Path(each, name)) for each in (folder, tenth)))
+            print(f"\nBeside a tenth of the rows: {seconds:.1f} times the seconds, and {memory:.1f} times the memory.")
 
 
 if __name__ == "__main__":

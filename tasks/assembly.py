@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -20,6 +21,7 @@ from .settings import Config, TaskSettings, argument_values, field_names, typed_
 
 # The task passes these itself.
 _RESERVED = {"self", "args", "model_init", "processing_class"}
+_OF_SOME_TASKS = {"tokenizer", "image_processor", "audio_processor", "freeze_lm", "max_length", "label_type"}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -34,6 +36,9 @@ def recipe_for(config: Config) -> Recipe:
     if config.given_arguments is not None:
         known.update(field_names(config.given_arguments))
     require_known(config.values, known, f"the task {config.task.name!r}")
+    for name in sorted(config.given & _OF_SOME_TASKS - {*recipe.takes, *field_names(arguments_class)}):
+        if getattr(settings, name) is not False:
+            raise SettingError(f"`{name}` has no effect on the task {config.task.name!r}. Leave it out.")
     seed = argument_values(arguments_class, config).get("seed", arguments_class.seed)
 
     model, presets = settings.model, config.task.models
@@ -45,7 +50,7 @@ def recipe_for(config: Config) -> Recipe:
     return recipe
 
 
-def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool) -> Any:
+def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool, output_dir: Path | None = None) -> Any:
     values, builder = recipe.config.values, recipe.builder
     own = _trainer_keywords(recipe) - set(field_names(TaskSettings))
     given = {name: value for name, value in values.items() if name in own and value is not None}
@@ -53,10 +58,14 @@ def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool) -> Any
     # The data is read first, so that a broken file is named before a model is downloaded.
     data = {"train_dataset": recipe.train_dataset, "eval_dataset": recipe.eval_dataset}
     set_seed(recipe.arguments.seed)
+    recipe.untrained = recipe.remake = None
     parts = recipe.parts(checkpoint, for_training)
     keywords = {name: recipe.each_for_model(each, parts["model"]) for name, each in data.items()}
     keywords |= {name: builder.imported(value) if is_import_path(value) else value for name, value in given.items()}
     keywords |= {**parts, "args": copy.copy(recipe.arguments)}
+    keywords["args"].output_dir = str(output_dir or keywords["args"].output_dir)
+    if hasattr(keywords["args"], "max_length") and recipe.max_length:
+        keywords["args"].max_length = recipe.max_length
     if keywords["eval_dataset"] is None and keywords["args"].eval_strategy != "no":
         if for_training and keywords["train_dataset"] is not None:
             raise SettingError("`eval_strategy` evaluates during training, which needs an `eval_dataset`.")
@@ -76,7 +85,7 @@ def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool) -> Any
         given[name] for name in ("metrics", "compute_metrics") if name in given and keywords.pop(name) is not None
     ]
     defaults = ["accuracy"] if recipe.num_classes and "metrics" not in given else []
-    keywords |= split_metrics([*defaults, *metrics], builder, recipe.num_classes)
+    keywords |= split_metrics([*defaults, *metrics], builder, recipe.num_classes, recipe.settings.trust_remote_code)
     keywords["callbacks"].append(OnSave(recipe.save))
     return recipe.build(keywords)
 

@@ -1,5 +1,6 @@
 """What a checkpoint argument points to."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.checkpoints.manifest import checkpoints_in, last_whole_checkpoint, require_whole
-from ..errors import CheckpointError, SettingError
+from ..errors import CheckpointError
 from ..models.prompted_files import MANIFEST
-from ..models.prompted_lm import PromptedLM
+from .saved_task import TASK_NAME, read_saved
 
 Checkpoint = str | os.PathLike[str] | bool | None
 
@@ -59,7 +60,7 @@ def find_weights(
         return None
     if checkpoint is True:
         # With `save_strategy: no`, the model saved at the end is all there is.
-        return output_dir if not checkpoints_in(output_dir) and _has_weights(output_dir) else _newest(output_dir)
+        return output_dir if not checkpoints_in(output_dir) and has_weights(output_dir) else _newest(output_dir)
     folder = Path(checkpoint).expanduser()
     if os.path.isfile(folder):
         if folder.name not in ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors"):
@@ -71,22 +72,17 @@ def find_weights(
         raise CheckpointError(f"There is no checkpoint folder {str(folder)!r}.")
     if folder in checkpoints_in(folder.parent).values():
         require_whole(folder)
-    elif not _has_weights(folder):
-        return _newest(folder) if checkpoints_in(folder) else folder
-    return folder
+        return folder
+    return trained_model_in(folder) or folder
 
 
-def require_room(model: Any, output_dir: Path) -> None:
-    """Refuse an `output_dir` that holds another kind of model, whose files would later be loaded instead of ours."""
-    own = (
-        "adapter_config.json" if hasattr(model, "peft_config") else MANIFEST if isinstance(model, PromptedLM) else None
-    )
-    kinds = {name for name in ("adapter_config.json", MANIFEST) if (output_dir / name).is_file()}
-    if kinds - {own} or (own and not kinds and _has_weights(output_dir)):
-        raise SettingError(f"{output_dir} holds another kind of model than this run saves. Choose a new `output_dir`.")
-    base = getattr(getattr(model, "active_peft_config", None), "base_model_name_or_path", None)
-    if base and os.path.isdir(base) and Path(base).resolve().parent == output_dir.resolve():
-        raise SettingError(f"The adapter needs {base}, which this run could overwrite. Choose a new `output_dir`.")
+def trained_model_in(run_folder: Path) -> Path | None:
+    """The latest weights of a run: its final model, or its newest checkpoint if it was cut short."""
+    steps = checkpoints_in(run_folder)
+    # A run that finished, was resumed and was then cut short has both. Older ones don't record their last step.
+    if has_weights(run_folder) and read_saved(run_folder / TASK_NAME).get("step", math.inf) >= max(steps, default=0):
+        return run_folder
+    return _newest(run_folder) if steps else None
 
 
 def looks_like_path(name: str) -> bool:
@@ -96,7 +92,7 @@ def looks_like_path(name: str) -> bool:
     return name.startswith((".", "/", "~", "checkpoint-")) or not fits_the_hub or os.path.isdir(first)
 
 
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
     names = [file.name for pattern in _WEIGHT_FILES for file in folder.glob(pattern)]
     return any(not name.startswith("frozen-") for name in names)
 

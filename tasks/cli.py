@@ -6,7 +6,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from .names import suggestion
 
 USAGE = """\
 usage: trainersmith train|finetune|evaluate|predict [config.yaml] [--key value ...]
-       trainersmith evaluate|predict RUN --input_data PATH [--key value ...]
+       trainersmith evaluate|predict RUN --input_data PATH [--output FILE] [--key value ...]
        trainersmith tasks
 
 commands:
@@ -26,7 +26,8 @@ commands:
   predict    print a JSON line for each row of --input_data
   tasks      print a JSON line for each task, with its models
 
-Any key of the config may be given as --key value, which wins over the file. The usual ones:
+evaluate and predict use the model that was trained in RUN, or in the config's output_dir.
+A key of the config that the command uses may be given as --key value, which wins over the file. The usual ones:
   --task NAME                     see `trainersmith tasks`
   --model_name NAME               a preset's name, a hub id or a folder
   --train_dataset PATH            CSV, TSV, .xlsx, JSON, JSON Lines, text, Parquet, .npy or a folder of images
@@ -37,9 +38,10 @@ Any key of the config may be given as --key value, which wins over the file. The
   --pet_method lora               or prompt_tuning, prefix_tuning, p_tuning
   --save_config                   write the YAML that repeats the run
   --resume_from_checkpoint [PATH] go on exactly where a run stopped; with no path, from the newest checkpoint
-  --eval_checkpoint [PATH]        the weights to evaluate
-  --predict_checkpoint [PATH]     the weights to predict with
+  --eval_checkpoint [PATH]        other weights to evaluate
+  --predict_checkpoint [PATH]     other weights to predict with
   --input_data TEXT|PATH ...      what to predict on; --batch_size and --max_new_tokens apply
+  --output FILE                   write the input rows with their results to .csv, .xlsx or .parquet
 
 example:
   trainersmith train --task text_classification --train_dataset reviews.csv --output_dir run
@@ -52,7 +54,7 @@ _METHOD_OPTIONS: dict[str, dict[str, Any]] = {
     "train": _CONVERSION,
     "finetune": _CONVERSION,
     "evaluate": {**_CONVERSION, "eval_checkpoint": str | bool},
-    "predict": {**_CONVERSION, "predict_checkpoint": str | bool, "batch_size": int, "input_data": Any},
+    "predict": {**_CONVERSION, "predict_checkpoint": str | bool, "batch_size": int, "input_data": Any, "output": str},
 }
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -121,6 +123,8 @@ def _digit(text: str, is_yaml: bool) -> str | int:
 def _run(command: str, words: Sequence[str]) -> list[Any]:
     from .registry import find_task, known_tasks
 
+    if command == "tasks" and words:
+        raise SettingError(f"`tasks` takes no options, but got {words[0]!r}.")
     if command == "tasks":
         return [
             {"task": name, "description": task.description, "model_name": task.settings.get("model_name")}
@@ -137,11 +141,16 @@ def _run(command: str, words: Sequence[str]) -> list[Any]:
     path, options = parse_options(words)
     checkpoint_option = {"evaluate": "eval_checkpoint", "predict": "predict_checkpoint"}.get(command, "")
     if path and checkpoint_option and os.path.isdir(path):
+        if checkpoint_option in options:
+            raise SettingError(f"{path} and --{checkpoint_option} both name the weights. Give one of them.")
         path, options = None, {checkpoint_option: path} | options
     if command == "evaluate" and "input_data" in options:
+        if "eval_dataset" in options:
+            raise SettingError("--input_data and --eval_dataset both name the rows to evaluate. Give one of them.")
         options["eval_dataset"] = options.pop("input_data")
-    if not path and "task" not in options and os.path.isdir(run := str(options.get(checkpoint_option, ""))):
-        options = task_of(Path(run)) | options
+    run = str(options.get(checkpoint_option, options.get("output_dir", "")) if checkpoint_option else "")
+    if not path and "task" not in options and os.path.isdir(run) and (task := task_of(Path(run))):
+        options["task"] = task
     in_file = read_config(Path(path)) if path else {}
     find_task(options.get("task") or in_file.get("task") or "general")
     kinds = _METHOD_OPTIONS[command]
@@ -155,41 +164,59 @@ def _call(command: str, path: str | None, options: dict[str, Any], arguments: di
     import torch.distributed
     from transformers import GenerationConfig
 
+    from .command_options import require_effect
     from .config_file import parse_yaml
+    from .results import by_row
     from .trainer import TaskTrainer
 
+    unneeded = {}
     if command == "predict":
         for name in [name for name in options if name in vars(GenerationConfig()) and name != "max_length"]:
             value = options.pop(name)
             arguments[name] = parse_yaml(value, f"--{name}") if isinstance(value, str) else value
-    if command in ("evaluate", "predict") and any(name.endswith("_checkpoint") for name in arguments):
-        options["train_dataset"] = None  # the checkpoint knows its shape and classes
-    if command == "predict":
-        options |= {"eval_dataset": None, "eval_strategy": "no", "load_best_model_at_end": False}
-    task_trainer = TaskTrainer._from_options(path, options)
+        unneeded = {"eval_dataset": None, "eval_strategy": "no", "load_best_model_at_end": False}
+    task_trainer = TaskTrainer._from_options(path, options | unneeded)
+    require_effect(command, options, task_trainer._config.values)
+    if command in ("evaluate", "predict"):
+        _prepare_to_infer(task_trainer, options, arguments)
     result = getattr(task_trainer, command)(**arguments)
+    if command == "predict":
+        rows = list(by_row(result))
+        results = [{"output": arguments["output"], "rows": len(rows)}] if "output" in arguments else rows
+    elif command == "evaluate":
+        results = [result]
+    else:
+        logs = task_trainer.trainer.state.log_history
+        metrics = {key: value for entry in logs for key, value in entry.items() if key.startswith("eval_")}
+        metrics = metrics or (task_trainer.evaluate() if "eval_dataset" in options else {})
+        results = [{**metrics, **result.metrics, "global_step": result.global_step}]
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
-    if command == "predict":
-        return list(_by_row(result))
-    if command == "evaluate":
-        return [result]
-    return [{**task_trainer._last_evaluation(), **result.metrics, "global_step": result.global_step}]
+    return results
 
 
-def _by_row(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """`{"predictions": [...], "scores": [...]}` as rows of `{"prediction": ..., "score": ...}`."""
-    columns = [zip(*values, strict=True) if isinstance(values, tuple) else values for values in result.values()]
-    for row in zip(*columns, strict=True):
-        yield {
-            name if name == "shares" else name.removesuffix("s"): value for name, value in zip(result, row, strict=True)
-        }
+def _prepare_to_infer(task_trainer: Any, options: dict[str, Any], arguments: dict[str, Any]) -> None:
+    from .data import names_a_file
+    from .default_weights import other_origin
+    from .files.formats import format_of
+    from .recipes.language import TextRecipe
+
+    recipe, inputs = task_trainer._recipe, arguments.get("input_data")
+    source = task_trainer._weights_for(arguments.get("eval_checkpoint") or arguments.get("predict_checkpoint"))
+    if source is not None:
+        recipe.train_dataset = None  # The checkpoint knows its shape and classes.
+    describes_itself = isinstance(source, Path) and (source / "config.json").is_file()
+    if describes_itself and {"model", "model_name"} & options.keys() and (other := other_origin(source, recipe)):
+        raise SettingError(f"{source} holds its own model, trained from {other!r}. Leave out --model_name.")
+    # Several pictures are a list of rows, but several data files would be taken for rows too.
+    files = [each for each in inputs if names_a_file(each)] if isinstance(inputs, list) else []
+    if files and (isinstance(recipe, TextRecipe) or any(format_of(Path(each)) != "image" for each in files)):
+        raise SettingError(f"--input_data takes one file or several texts, but {files[0]!r} is a file among others.")
 
 
 def _jsonable(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {str(key): _jsonable(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

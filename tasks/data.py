@@ -1,7 +1,7 @@
 """Whatever a user passes as data, as something that a trainer takes."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,13 @@ from ..core.loading.frames import as_rows
 from ..errors import DataError, SettingError
 from .files.columns import column_name
 from .files.formats import format_of
+from .files.options import ReadOptions
 from .names import suggestion
-from .reading import read_dataset
+from .reading import is_saved_dataset, read_file
+from .saved_task import DataForm
 from .settings import TaskSettings
 
-INPUT_TYPES = (str, os.PathLike, list, tuple, np.ndarray, torch.Tensor, Image.Image, Dataset, datasets.Dataset)
+_INPUT_TYPES = (str, os.PathLike, list, tuple, np.ndarray, torch.Tensor, Image.Image, Dataset, datasets.Dataset)
 
 
 class Stream(IterableDataset[Any]):
@@ -42,10 +44,41 @@ class Stream(IterableDataset[Any]):
             yield self.seen[position]
 
 
-def as_dataset(source: Any, settings: TaskSettings, may_be_endless: bool = False, has_targets: bool = True) -> Any:
-    source = read_dataset(source, **settings.read_options) if isinstance(source, str | os.PathLike) else as_rows(source)
+def checked_input(input_data: Any) -> Any:
+    if not isinstance(input_data := as_rows(input_data), _INPUT_TYPES):
+        kind = type(input_data).__name__
+        raise TypeError(f"input_data is a {kind}, but must be a string, list, array, tensor, image or path.")
+    if isinstance(input_data, list | tuple) and not input_data:
+        raise DataError("input_data is empty.")
+    return input_data
+
+
+def read_like(path: str | os.PathLike[str], given: Mapping[str, Any], form: DataForm) -> tuple[Any, dict[str, str]]:
+    """The file, read as a run read its own unless `given` says otherwise, and how its columns were read."""
+    earlier, is_alike = form.read_options, ending_of(path) == form.ending
+    values = {name: value for name, value in earlier.items() if is_alike or name in ("decimal", "column_types")}
+    types = {**values.get("column_types", {}), **ReadOptions(**given).column_types}
+    # The file may lack a column whose type the run was given, such as its labels.
+    readings = dict.fromkeys(earlier.get("column_types", ()), "") | form.readings
+    return read_file(path, ReadOptions(**{**values, **given, "column_types": types, "readings": readings}))
+
+
+def ending_of(path: str | os.PathLike[str]) -> str:
+    return format_of(Path(path)) or Path(path).suffix.lower()
+
+
+def text_columns(dataset: Any) -> list[str]:
+    features = dataset.features if isinstance(dataset, datasets.Dataset) else {}
+    return [name for name, feature in features.items() if "string" in str(getattr(feature, "dtype", ""))]
+
+
+def as_dataset(
+    source: Any, settings: TaskSettings, form: DataForm, may_be_endless: bool = False, has_targets: bool = True
+) -> Any:
+    """`source`, which is no path, under the names that the task wants."""
+    source = as_rows(source)
     if isinstance(source, datasets.Dataset | datasets.IterableDataset):
-        return _renamed(source, settings.columns, has_targets)
+        return _renamed(source, form.columns | settings.columns, settings.columns if has_targets else ())
     if settings.columns and has_targets:
         raise SettingError("`columns` renames the columns of files and `datasets` objects. Rename other rows yourself.")
     if isinstance(source, Mapping):
@@ -57,13 +90,13 @@ def as_dataset(source: Any, settings: TaskSettings, may_be_endless: bool = False
     raise SettingError(f"The data set is {source!r:.60}, but must be a path, a data set or an iterable of rows.")
 
 
-def _renamed(dataset: Any, columns: Mapping[str, str], needs_all: bool) -> Any:
-    """`columns` maps the name that the task wants to the user's. Rows to predict may lack some."""
+def _renamed(dataset: Any, columns: Mapping[str, str], needed: Collection[str]) -> Any:
+    """`columns` maps the name that the task wants to the user's. The rows may lack those that aren't `needed`."""
     present = dataset.column_names or list(columns.values())
     renames = {}
     for wanted, written in columns.items():
         own = written if written in present else column_name(str(written))
-        if own not in present and needs_all:
+        if own not in present and wanted in needed:
             raise DataError(f"`columns` names {written!r}, which the data lacks. {suggestion(written, present)}")
         if own in present and own != wanted:
             renames[own] = wanted
@@ -83,11 +116,7 @@ def with_text_column(dataset: Any, wanted: str, alternatives: Iterable[str]) -> 
         return dataset
     if {wanted, *alternatives} & set(dataset.column_names):
         return dataset
-    texts = [
-        name
-        for name, feature in dataset.features.items()
-        if "string" in str(getattr(feature, "dtype", "")) and name not in ("id", "label", "labels", "completion")
-    ]
+    texts = [name for name in text_columns(dataset) if name not in ("id", "label", "labels", "completion")]
     if len(texts) != 1:
         raise missing_column(wanted, dataset.column_names)
     return dataset.rename_column(texts[0], wanted)
@@ -100,9 +129,11 @@ def missing_column(wanted: str, present: Iterable[str]) -> DataError:
 
 
 def names_a_file(value: object) -> bool:
-    """Whether an input to a text task is a path. One word that ends like a data file is, even if it is missing."""
+    """Whether an input to a text task is a path: a file's, a saved data set's, or one word that ends like data."""
     if not isinstance(value, str):
         return isinstance(value, os.PathLike)
-    if "://" in value or format_of(Path(value)) in (None, "image"):
-        return False
-    return os.path.isfile(value) or len(value.split()) == 1
+    path = Path(os.path.expanduser(value) if "\0" not in value else "")
+    # A word may well be the name of a folder by chance.
+    if os.path.isfile(path) or is_saved_dataset(path) or (os.path.isdir(path) and len(value) > 2 and os.sep in value):
+        return True
+    return "://" not in value and format_of(path) not in (None, "image") and len(value.split()) == 1

@@ -18,13 +18,19 @@ _BY_CLASS = {
 }
 
 
-def split_metrics(specs: list[Any], builder: Builder, num_classes: int | None) -> dict[str, Any]:
+def split_metrics(specs: list[Any], builder: Builder, num_classes: int | None, trusts_scripts: bool) -> dict[str, Any]:
     """Metric objects and names go to `metrics=`, and functions of an `EvalPrediction` to `compute_metrics=`."""
     objects: list[tuple[str | None, Any]] = []
     functions: dict[str, Callable[..., Any]] = {}
     for label, name, settings in _labelled(specs):
         label = label or (name if isinstance(name, str) and name in _BY_CLASS else None)
         metric = _metric(name, settings, builder, num_classes)
+        if isinstance(metric, str) and not trusts_scripts:
+            raise SettingError(
+                f"The metric {metric!r} isn't built in for this task, so `evaluate.load` would run a script of that "
+                "name from the working folder or the hub. To allow that, read it, then set `trust_remote_code: true`. "
+                "Or name a class of torchmetrics, or your own `module:function`."
+            )
         if callable(metric) and not hasattr(metric, "compute"):
             functions[_unused(label or getattr(metric, "__name__", "metric"), functions)] = metric
         else:

@@ -134,6 +134,11 @@ def saved_class(config: PreTrainedConfig) -> Any:
     return cls if isinstance(cls, type) and issubclass(cls, PreTrainedModel) else AutoModel
 
 
+def fingerprint(model: Any) -> list[str]:
+    """A few values of each parameter, which tell whether the weights have changed."""
+    return [repr(each.detach().flatten()[:4].tolist()) for each in model.parameters() if not each.is_meta]
+
+
 def reset_weights(model: nn.Module) -> None:
     """Initialise `model` afresh, in place, so that an optimizer that holds its parameters stays valid."""
     if isinstance(model, PreTrainedModel):

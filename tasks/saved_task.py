@@ -2,17 +2,34 @@
 
 import json
 import re
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from ..errors import CheckpointError
 from .registry import RECIPES
 
 TASK_NAME = "task.json"
 FORMAT_VERSION = 1
-SETTINGS = ("columns", "max_length")
-"""These shape the model's inputs, and can't name code."""
+
+
+@dataclass(frozen=True)
+class DataForm:
+    """How a run read its training data, which is how it reads any other. Nothing here can name code.
+
+    Attributes:
+        ending: That of the training file. Only a file with the same one is taken to have the same layout.
+        readings: As in `ReadOptions`.
+    """
+
+    columns: dict[str, str] = field(default_factory=dict)
+    max_length: int | None = None
+    read_options: dict[str, Any] = field(default_factory=dict)
+    ending: str | None = None
+    readings: dict[str, str] = field(default_factory=dict)
 
 
 def write_task(folder: Path, recipe: str, values: dict[str, Any]) -> None:
@@ -32,11 +49,20 @@ def read_saved(file: Path) -> dict[str, Any]:
     raise CheckpointError(f"{file} names a task or a format that this trainersmith lacks. Upgrade it.")
 
 
-def task_of(folder: Path) -> dict[str, Any]:
-    """The task and its settings, as far as `folder` tells."""
+def task_of(folder: Path) -> str | None:
+    """The task, as far as `folder` tells."""
     # A run that was cut short has only its checkpoints.
     file = next(chain(folder.glob(TASK_NAME), folder.glob(f"checkpoint-*/{TASK_NAME}")), folder / TASK_NAME)
-    saved, config = read_saved(file), folder / "config.json"
+    config = folder / "config.json"
     is_ready_made = config.is_file() and re.search(rb'"trainersmith_\w*autoencoder"', config.read_bytes())
-    found = {"task": "autoencoder"} if is_ready_made or (folder / "autoencoder.json").is_file() else {}
-    return found | {name: saved[name] for name in ("task", *SETTINGS) if saved.get(name)}
+    is_autoencoder = is_ready_made or (folder / "autoencoder.json").is_file()
+    return read_saved(file).get("task") or ("autoencoder" if is_autoencoder else None)
+
+
+def form_of(folder: Path) -> DataForm | None:
+    """None if `folder` is no run of a task."""
+    saved = read_saved(folder / TASK_NAME)
+    try:
+        return TypeAdapter(DataForm).validate_python(saved) if saved else None
+    except ValueError as error:
+        raise CheckpointError(f"{folder / TASK_NAME} is damaged. Restore it. {error!s:.300}") from error

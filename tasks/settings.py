@@ -57,6 +57,7 @@ class TaskSettings:
     read_options: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, str] = field(default_factory=dict)
     max_length: int | None = None
+    label_type: str | None = None
     trainer: Any = None
     eval_callbacks: Any = None
     save_config: bool = False
@@ -74,6 +75,7 @@ class TaskSettings:
         require_known(
             self.read_options, [name for name in ReadOptions.model_fields if name != "readings"], "`read_options`"
         )
+        require_known([self.label_type] if self.label_type else [], ("class", "number"), "`label_type`")
         if self.pet_config and not self.pet_method:
             raise SettingError(f"`pet_config` needs a `pet_method`, one of {', '.join(PET_METHODS)}.")
 
@@ -89,6 +91,8 @@ class Config:
     given_arguments: TrainingArguments | None
     folder: Path | None
     """Where the YAML file is, and with it perhaps the user's modules."""
+    given: frozenset[str]
+    """The keys that the user set, and not a preset."""
 
 
 def resolve(args: object, keywords: Mapping[str, Any]) -> Config:
@@ -117,7 +121,8 @@ def resolve(args: object, keywords: Mapping[str, Any]) -> Config:
     values["model"] = model_preset.get("model", model)
     name = model if isinstance(model, str) else getattr(model, "name_or_path", None) or chooser.get("model_name")
     arguments = args if isinstance(args, TrainingArguments) else None
-    return Config(task, values, name, chooser is task.settings, arguments, folder)
+    keys = frozenset(key for layer in (given, keywords) for key, value in layer.items() if value is not None)
+    return Config(task, values, name, chooser is task.settings, arguments, folder, keys)
 
 
 def _model_of(layer: Mapping[str, Any]) -> Any:

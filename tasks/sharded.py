@@ -1,6 +1,7 @@
 """Checkpoints that DeepSpeed or FSDP split over processes, joined by the engine's own converter."""
 
 import glob
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from ..errors import CheckpointError
 from ..models.weight_files import read_weights, write_weights
 from .pickles import check_fsdp_metadata, check_zero_shard
 
+logger = logging.getLogger(__name__)
+
 
 def is_sharded(folder: Path) -> bool:
     return _is_zero(folder) or _fsdp_shards(folder) is not None
@@ -27,9 +30,19 @@ def needs_joining(folder: Path) -> bool:
     return is_sharded(folder) and not weight_files(folder) and not any(folder.glob("adapter_model.*"))
 
 
-def process_count(folder: Path) -> int:
-    """How many processes wrote the checkpoint. Each leaves its random state."""
-    return len(list(folder.glob("rng_state*.pth")))
+def fits(folder: Path, processes: int, converts: bool) -> bool:
+    """Whether so many processes can restore all of the checkpoint. Each one that wrote it left its random state."""
+    if not is_sharded(folder) or (saved_by := len(list(folder.glob("rng_state*.pth")))) == processes:
+        return True
+    require_conversion(folder, converts)
+    note = "%s was sharded for %d processes, not %d, so only its weights are restored."
+    logger.warning(note, folder, saved_by, processes)
+    return False
+
+
+def require_conversion(folder: Path, converts: bool) -> None:
+    if not converts:
+        raise CheckpointError(f"{folder} is sharded over processes. Set `auto_trans_ckpt` to join its weights.")
 
 
 @contextmanager

@@ -9,24 +9,28 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
+import datasets
 from torch import nn
 from transformers import IntervalStrategy, Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from ..core.autoencoding.anomalies import row_ids
-from ..core.checkpoints.manifest import checkpoints_in
-from ..core.loading.frames import as_rows
+from ..core.autoencoding.description import was_trained
 from ..core.upstream.attributes import temporarily
 from ..core.upstream.engine import shards_parameters, unwrap
-from ..errors import CheckpointError, DataError, SettingError
+from ..errors import CheckpointError, SettingError
 from . import sharded
 from .assembly import build_trainer, recipe_for
 from .callbacks import EvaluationOnly
-from .checkpoints import Checkpoint, Start, check_types, find_start, find_weights, require_room
-from .data import INPUT_TYPES
-from .models import require_model
+from .checkpoints import Checkpoint, Start, check_types, find_start, find_weights
+from .data import checked_input
+from .default_weights import require_trained, run_to_use
+from .earlier_runs import held, is_run_or_checkpoint, require_room, set_aside
+from .models import fingerprint, require_model
 from .plot import plot_losses
+from .results import check_output, write_results
 from .saved_config import save_config
+from .saved_task import form_of
 from .settings import resolve
 from .skipping import skipping_data
 
@@ -116,7 +120,10 @@ class TaskTrainer:
         self._recipe = recipe_for(self._config)
         self._trainer: Any = None
         self._has_trained_weights = False
-        self._only_inferring_from: Path | str | None = None
+        # A trainer that was built to infer lacks the adapter or new head that training may need.
+        self._only_infers = False
+        self._named_weights: Path | str | None = None
+        self._unvetted: list[str] | None = None  # The fingerprint of a model that was built from no checkpoint.
 
     @property
     def task(self) -> str:
@@ -133,6 +140,7 @@ class TaskTrainer:
         """The trainer, built on first use. Loading any checkpoint but one that it saved builds a new one."""
         if self._trainer is None:
             self._trainer = build_trainer(self._recipe, None, for_training=True)
+            self._unvetted = fingerprint(self._trainer.model)
         trainer: Trainer = self._trainer
         return trainer
 
@@ -149,6 +157,8 @@ class TaskTrainer:
         do_eval: bool = False,
     ) -> TrainOutput:
         """Train, then save the model and a plot of the losses in `output_dir`. Unset arguments come from the config.
+
+        An earlier run in `output_dir` is moved to a folder inside it, unless this one resumes it.
 
         Args:
             train_checkpoint: The weights to start from: a path, a model's name, or True for the newest whole
@@ -194,15 +204,20 @@ class TaskTrainer:
         src_strategy: str | None = None,
         transform_process_num: int | None = None,
     ) -> dict[str, float]:
-        """The metrics on `eval_dataset`, by default the task's. The weights of `eval_checkpoint` stay loaded."""
+        """The metrics on `eval_dataset`, by default the task's.
+
+        The weights are those of `eval_checkpoint`, which stay loaded. By default they are those that this object last
+        trained or loaded, or else the ones trained in `output_dir`, or else the model's own unless they are random.
+        """
         check_types(eval_checkpoint=eval_checkpoint)
         _warn_if_unneeded(src_strategy, transform_process_num)
+        source = self._weights_for(eval_checkpoint)
         dataset = self._recipe.eval_dataset if eval_dataset is None else self._recipe.eval_datasets(eval_dataset)
         if dataset is None:
             raise SettingError("There is nothing to evaluate on. Set `eval_dataset`.")
         if self._trainer is None and self._recipe.eval_dataset is None:
             self._recipe.eval_dataset = dataset  # a model may take its shape or classes from it
-        trainer = self._for_inference(eval_checkpoint, auto_trans_ckpt)
+        trainer = self._for_inference(source, bool(eval_checkpoint), auto_trans_ckpt)
         metrics: dict[str, float] = trainer.evaluate(self._recipe.each_for_model(dataset, unwrap(trainer.model)))
         return metrics
 
@@ -218,41 +233,42 @@ class TaskTrainer:
     ) -> dict[str, Any]:
         """A dict whose `predictions` has an entry for each row, in order.
 
-        Classifiers add `scores`. Autoencoders add `errors`, anomaly `scores`, and for a table `is_anomaly` and each
-        column's `shares`. Rows that have an id or come from image files add `ids`.
+        Classifiers add `scores`. Autoencoders add `errors`, anomaly `scores`, and for a table `is_anomaly`, `reasons`
+        and each column's `shares`. Rows that have an id or come from image files add `ids`.
 
         Args:
-            predict_checkpoint: The weights to use, as for `train`. They stay loaded.
+            predict_checkpoint: The weights to use, as for `evaluate`.
             auto_trans_ckpt: As for `train`, like the next two.
             src_strategy: Not needed.
             transform_process_num: Not needed.
             input_data: A string, list, array, tensor, image, path or data set.
             batch_size: Rows at a time. By default `per_device_eval_batch_size`.
-            **kwargs: For `generate`, over the config's `predict_kwargs`.
+            **kwargs: `output` is a `.csv`, `.xlsx` or `.parquet` file for the input rows with their results beside
+                them. The others are for `generate`, over the config's `predict_kwargs`.
         """
         check_types(predict_checkpoint=predict_checkpoint)
-        if not isinstance(input_data := as_rows(input_data), INPUT_TYPES):
-            kind = type(input_data).__name__
-            raise TypeError(f"input_data is a {kind}, but must be a string, list, array, tensor, image or path.")
-        if isinstance(input_data, list | tuple) and not input_data:
-            raise DataError("input_data is empty.")
+        input_data = checked_input(input_data)
         if batch_size is not None and batch_size < 1:
             raise SettingError(f"batch_size is {batch_size}, but must be 1 or more.")
         _warn_if_unneeded(src_strategy, transform_process_num)
-        trainer = self._for_inference(predict_checkpoint, auto_trans_ckpt)
+        settings, output = self._recipe.settings, kwargs.pop("output", None)
+        data = input_data, settings.train_dataset, settings.eval_dataset
+        file = None if output is None else check_output(output, data)
+        source = self._weights_for(predict_checkpoint)
+        input_data = self._recipe.read(input_data) if self._recipe.is_path(input_data) else input_data
+        trainer = self._for_inference(source, bool(predict_checkpoint), auto_trans_ckpt)
         given = self._recipe.rows(input_data, trainer)
         rows, ids = self._recipe.for_model(given, unwrap(trainer.model)), row_ids(given, None)
-        with ExitStack() as stack:
-            stack.enter_context(
-                temporarily(
-                    trainer.args, per_device_eval_batch_size=batch_size or trainer.args.per_device_eval_batch_size
-                )
-            )
+        batch_size = batch_size or trainer.args.per_device_eval_batch_size
+        with temporarily(trainer.args, per_device_eval_batch_size=batch_size), ExitStack() as stack:
             # `Trainer` sends the same event for a step of prediction as for a step of evaluation.
             if (evaluation_only := trainer.pop_callback(EvaluationOnly)) is not None:
                 stack.callback(trainer.add_callback, evaluation_only)
-            result = self._recipe.predict(trainer, rows, **(self._recipe.settings.predict_kwargs | kwargs))
-        return result if ids is None else {"ids": ids, **result}
+            result = self._recipe.predict(trainer, rows, **(settings.predict_kwargs | kwargs))
+        result = result if ids is None else {"ids": ids, **result}
+        if file is not None and trainer.is_world_process_zero():
+            write_results(file, input_data if isinstance(input_data, datasets.Dataset) else given, result)
+        return result
 
     def _start(self, checkpoint: Checkpoint, resume_from: Checkpoint, resume_training: Checkpoint) -> Start:
         check_types(resume_from_checkpoint=resume_from, resume_training=resume_training)
@@ -273,6 +289,7 @@ class TaskTrainer:
         do_eval: bool,
     ) -> TrainOutput:
         recipe, settings, arguments = self._recipe, self._recipe.settings, self._recipe.arguments
+        recipe.read_as(None)
         ignore_data_skip = arguments.ignore_data_skip if ignore_data_skip is None else ignore_data_skip
         data_skip_steps = settings.data_skip_steps if data_skip_steps is None else data_skip_steps
         do_eval = do_eval or arguments.do_eval
@@ -284,43 +301,43 @@ class TaskTrainer:
             raise SettingError("`do_eval` needs an `eval_dataset`.")
 
         trainer = self._for_training(start, converts)
-        require_room(unwrap(trainer.model), self._output_dir)
-        if settings.save_config and trainer.args.should_save:
-            run = {"do_eval": do_eval, "ignore_data_skip": ignore_data_skip, "data_skip_steps": data_skip_steps}
-            save_config(self._config, start, run, self._output_dir)
-
+        folder, saves = self._output_dir, trainer.args.should_save
+        require_room(unwrap(trainer.model), folder, start)
         strategy = trainer.args.eval_strategy
         if do_eval and strategy == IntervalStrategy.NO:
             strategy = IntervalStrategy.STEPS if trainer.args.eval_steps else IntervalStrategy.EPOCH
         with (
+            held(folder) if trainer.is_world_process_zero() else nullcontext(),
             temporarily(trainer.args, ignore_data_skip=ignore_data_skip, eval_strategy=strategy),
             nullcontext() if data_skip_steps is None or ignore_data_skip else skipping_data(trainer, data_skip_steps),
         ):
+            trainer.accelerator.wait_for_everyone()  # The others may still be loading what is about to move.
+            start = set_aside(folder, start) if saves else start
+            trainer.accelerator.wait_for_everyone()
+            if settings.save_config and saves:
+                run = {"do_eval": do_eval, "ignore_data_skip": ignore_data_skip, "data_skip_steps": data_skip_steps}
+                save_config(self._config, start, run, folder)
+            self._unvetted = None
             output: TrainOutput = trainer.train(resume_from_checkpoint=str(start.source) if start.resumes else None)
-        self._has_trained_weights = True
-        trainer.save_model()
-        if trainer.is_world_process_zero():
-            recipe.save(self._output_dir)
-            plot_losses(trainer.state.log_history, self._output_dir)
+            self._has_trained_weights = True
+            trainer.save_model()
+            if trainer.is_world_process_zero():
+                recipe.save(folder, step=output.global_step)
+                plot_losses(trainer.state.log_history, folder)
         return output
 
     def _for_training(self, start: Start, auto_trans_ckpt: bool | None) -> Any:
-        if self._only_inferring_from is not None:
-            # The current trainer was built for inference, without the adapter or new head that training may need.
-            start.source = start.source or self._only_inferring_from
-            self._trainer = self._only_inferring_from = None
+        if self._only_infers:
+            start.source = start.source or self._named_weights
+            self._trainer, self._only_infers = None, False
         source = start.source
-        if start.resumes and isinstance(source, Path) and sharded.is_sharded(source):
-            saved_by, running = sharded.process_count(source), self._recipe.arguments.world_size
-            if saved_by != running:
-                self._require_conversion(source, auto_trans_ckpt)
-                logger.warning(
-                    "%s was sharded for %d processes, not %d, so only its weights are restored.",
-                    source,
-                    saved_by,
-                    running,
-                )
-                start.resumes = False
+        processes = self._recipe.arguments.world_size
+        if (
+            start.resumes
+            and isinstance(source, Path)
+            and not sharded.fits(source, processes, self._converts(auto_trans_ckpt))
+        ):
+            start.resumes = False
         # A resumed run builds the model that its checkpoint describes, which may differ from the preset's.
         if start.resumes and self._trainer is None and not sharded.is_sharded(Path(str(source))):
             self._trainer = build_trainer(self._recipe, source, for_training=True)
@@ -329,31 +346,43 @@ class TaskTrainer:
                 self._load(source, auto_trans_ckpt, for_training=True)
             if self._trainer is not None and self._config.values.get("optimizers") is None:
                 self._trainer.optimizer = None  # an earlier run's momentum isn't part of the weights
-            if checkpoints_in(self._output_dir) and self._recipe.arguments.should_save:
-                logger.warning(
-                    "%s holds checkpoints of an earlier run, so its newest checkpoint may not be this run's. Resume "
-                    "that run, or choose another `output_dir`.",
-                    self._output_dir,
-                )
         return self.trainer
 
-    def _for_inference(self, checkpoint: Checkpoint, auto_trans_ckpt: bool | None) -> Any:
+    def _weights_for(self, checkpoint: Checkpoint) -> Path | str | None:
+        """The weights to load before inferring, if any. Data is from then on read as their run read its own."""
         source = find_weights(checkpoint, self._output_dir, self._config.task.models)
+        if self._unvetted is not None and self._unvetted != fingerprint(self._trainer.model):
+            self._unvetted = None  # The user has trained or loaded weights through `trainer`.
+        if source is None and (self._trainer is None or self._unvetted is not None):
+            source = run_to_use(self._recipe, self._output_dir)
+        if source is not None:
+            self._recipe.read_as(form_of(source) if isinstance(source, Path) else None)
+        return source
+
+    def _for_inference(self, source: Path | str | None, is_named: bool, auto_trans_ckpt: bool | None) -> Any:
         if source is not None:
             self._load(source, auto_trans_ckpt, for_training=False)
-        elif not self._has_trained_weights and self._trainer is None and checkpoints_in(self._output_dir):
-            logger.warning("No checkpoint was named, so the model is as it was before the run in %s.", self._output_dir)
-        return self.trainer
+            self._named_weights = source if is_named else None
+        trainer = self.trainer
+        if source is not None or self._unvetted is not None:
+            try:
+                require_trained(self._recipe, self._output_dir, source)
+            except CheckpointError:
+                if source is not None:  # A second call must not find the model loaded, and answer with it.
+                    self._trainer, self._only_infers = None, False
+                raise
+        self._unvetted = None
+        return trainer
 
     def _load(self, source: Path | str, auto_trans_ckpt: bool | None, for_training: bool) -> None:
         trainer, recipe = self._trainer, self._recipe
-        is_own = isinstance(source, Path) and self._output_dir.resolve() in (source.resolve(), source.resolve().parent)
+        is_own = isinstance(source, Path) and is_run_or_checkpoint(source, self._output_dir)
         named = source
         with ExitStack() as stack:
             if isinstance(source, str):
                 require_model(source, self._config.task.models, recipe.settings)
             elif sharded.needs_joining(source):
-                self._require_conversion(source, auto_trans_ckpt)
+                sharded.require_conversion(source, self._converts(auto_trans_ckpt))
                 source = stack.enter_context(sharded.joined(source))
             if (
                 is_own
@@ -361,24 +390,24 @@ class TaskTrainer:
                 and not (trainer.is_deepspeed_enabled or shards_parameters(trainer.accelerator, trainer.model))
             ):
                 recipe.load_weights(unwrap(trainer.model), source)
+                recipe.untrained = None
             else:
-                self._trainer = build_trainer(recipe, source, for_training)
-                self._has_trained_weights, self._only_inferring_from = False, None if for_training else named
+                # What an evaluation writes belongs to the run that it is about.
+                is_run = isinstance(named, Path) and was_trained(named) and "output_dir" not in self._config.given
+                folder = Path(named) if is_run and not for_training else None
+                self._trainer = build_trainer(recipe, source, for_training, folder)
+                self._has_trained_weights, self._only_infers, self._unvetted = False, not for_training, None
         if isinstance(named, Path):
             recipe.restore(self._trainer, named)
 
-    def _require_conversion(self, folder: Path, auto_trans_ckpt: bool | None) -> None:
-        if not (self._recipe.settings.auto_trans_ckpt if auto_trans_ckpt is None else auto_trans_ckpt):
-            raise CheckpointError(f"{folder} is sharded over processes. Set `auto_trans_ckpt` to join its weights.")
-
-    def _last_evaluation(self) -> dict[str, Any]:
-        """The metrics of the last evaluation during training."""
-        logs = self.trainer.state.log_history
-        return {key: value for entry in logs for key, value in entry.items() if key.startswith("eval_")}
+    def _converts(self, auto_trans_ckpt: bool | None) -> bool:
+        return bool(self._recipe.settings.auto_trans_ckpt if auto_trans_ckpt is None else auto_trans_ckpt)
 
     @property
     def _output_dir(self) -> Path:
-        return Path((self._trainer.args if self._trainer else self._recipe.arguments).output_dir)
+        return Path(
+            (self._trainer.args if self._trainer and not self._only_infers else self._recipe.arguments).output_dir
+        )
 
 
 def _warn_if_unneeded(src_strategy: object, transform_process_num: object) -> None:

@@ -80,7 +80,7 @@ def table_scores(errors: Floats, rows: Floats, table: Table, constant_columns: C
     by_column, counts = np.stack(parts, axis=1), (~np.isnan(rows)).sum(1)
     has_score = np.any(is_measured, axis=0) if is_measured else counts > 0
     totals = np.where(has_score, by_column.sum(1), np.nan)
-    unseen = [[table.columns[number].name for number in np.flatnonzero(row)] for row in np.stack(is_unseen, axis=1)]
+    unseen = [[table.columns[n].name for n in np.flatnonzero(row).tolist()] for row in np.stack(is_unseen, axis=1)]
     shares = by_column / totals.clip(np.finfo(float).tiny)[:, None]
     return Scores((totals / counts.clip(1)).tolist(), [], [shares], unseen)
 

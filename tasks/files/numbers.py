@@ -18,15 +18,15 @@ _MISSING = "|".join(rf"\Q{word}\E" for word in MISSING)
 
 
 def with_numbers(table: pa.Table, path: Path, delimiter: str, options: ReadOptions) -> pa.Table:
-    """`table`, which holds only strings, with its columns of numbers converted. Its metadata says how each was read."""
+    """`table`, which holds only strings, with its columns of numbers converted. Its metadata has their marks."""
     types, is_spaced = asked_types(table.column_names, path, options), bool(options.decimal) or delimiter == ";"
     columns = [_Column(table[name], name, path, kind, is_spaced) for name, kind in types.items() if kind != "text"]
     fitting = {column: column.marks(options.decimal or ".,") for column in columns if column.asked or column.has(r"\d")}
     shown = "".join({marks for column, marks in fitting.items() if len(marks) == 1 and column.has(f"[{marks}]")})
-    arrays, readings = {name: table[name] for name in types}, {column.name: "text" for column in fitting}
+    arrays, readings = {name: table[name] for name in types}, {}
     for column, marks in ((column, marks) for column, marks in fitting.items() if marks):
         mark = options.decimal or column.mark(marks, shown, delimiter, options.readings.get(column.name, ""))
-        arrays[column.name], readings[column.name] = column.numbers(mark or "."), mark + delimiter * bool(mark)
+        arrays[column.name], readings[column.name] = column.numbers(mark or "."), mark and mark + delimiter
     return pa.table(arrays, metadata={"readings": json.dumps(readings)})
 
 

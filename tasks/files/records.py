@@ -51,9 +51,9 @@ def _column(values: list[Any], name: str, asked: str | None, path: Path) -> pa.A
     """Values that fit no one type, or only a mostly empty one, stay JSON, which `datasets` decodes row by row."""
     kinds, is_dense = set(map(type, values)) - {type(None)}, not is_sparse(*_size(values, len(values), path, 0))
     try:
-        if asked == "text":
+        if asked == "text" and not kinds & {list, dict}:
             values = [json.dumps(value) if isinstance(value, int | float) else value for value in values]
-        elif asked:
+        elif asked in ("int", "float"):
             number = int if asked == "int" else float
             values = [None if value is None or value in MISSING else number(str(value)) for value in values]
         with suppress(pa.ArrowException, OverflowError):
@@ -62,8 +62,9 @@ def _column(values: list[Any], name: str, asked: str | None, path: Path) -> pa.A
     except ValueError as error:
         raise DataError(f"{path}: a value of {name!r} can't be read ({error!s:.200}). Correct it.") from None
     texts = [None if value is None else json.dumps(value) for value in values]
-    has_long_integer = re.search(r"(?<![.\d])\d{19}", " ".join(filter(None, texts)))  # `datasets` can't decode one.
-    return pa.array(texts, pa.string() if has_long_integer else pa.json_())
+    # `datasets` can't decode a long integer, and no batch holds numbers beside lists, so those stay text.
+    is_text = re.search(r"(?<![.\d])\d{19}", " ".join(filter(None, texts))) or (list in kinds and kinds & {int, float})
+    return pa.array(texts, pa.string() if is_text else pa.json_())
 
 
 def _size(values: list[Any], rows: int, path: Path, depth: int) -> tuple[int, int]:

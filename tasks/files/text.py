@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 def unpacked(path: Path) -> bytes:
     """The bytes of a file, or of the one inside it."""
     require_within(IN_MEMORY, path, bytes=path.stat().st_size)
-    with {".gz": gzip.open, ".zip": _only_member}.get(path.suffix.lower(), io.FileIO)(path) as stream:
+    suffix = path.suffix.lower()
+    with _only_member(path) if suffix == ".zip" else gzip.open(path) if suffix == ".gz" else path.open("rb") as stream:
         # The size that an archive states can be wrong, so a first pass counts the bytes and keeps none.
         while stream.read(2**22):
             require_within(IN_MEMORY, path, bytes=stream.tell())

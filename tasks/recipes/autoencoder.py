@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from ...core.autoencoding.normal_rows import normal_rows
 from ...core.autoencoding.rows import is_plain_table
 from ...core.autoencoding.shapes import config_for
 from ...core.autoencoding.tables import is_table, natural_order
@@ -35,6 +36,8 @@ class Autoencoding(Recipe):
         if (data := self.known_data()) is None:
             raise SettingError("The model takes its shape from the data. Set `train_dataset`, or name a checkpoint.")
         has_loss, trains = bool(self.config.values.get("loss")), self.train_dataset is not None
+        if trains and is_table(data, self.arguments):
+            data, _ = normal_rows(data, self.arguments, is_table=True)  # Only their categories count.
         rows, processor = first_rows(data, 64), self.processor(None, None)
         return config_for(config_class, given, data, rows, self.arguments, processor, has_loss, trains)
 
@@ -57,6 +60,8 @@ class Autoencoding(Recipe):
         result |= {"errors": trainer.reconstruction_error(rows).tolist(), "scores": found.pop("score").tolist()}
         if "is_anomaly" in found:
             result["is_anomaly"] = found.pop("is_anomaly").tolist()
+        if "reason" in found:
+            result["reasons"] = found.pop("reason").tolist()
         if len(found.columns):
             result["shares"] = found.rename(columns=lambda name: name.removesuffix("_share")).to_dict("records")
         return result if found.index.name is None else {"ids": found.index.tolist(), **result}

@@ -1,10 +1,11 @@
 """The base class of the recipes, each of which builds the data, model and trainer of one task."""
 
 import os
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -15,12 +16,16 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ... import trainers
 from ...core.checkpoints.weights import load_weights
+from ...core.loading.frames import as_rows
 from ...errors import CheckpointError, ModelError, SettingError
+from ...models.boundary.randomness import seeded
 from .. import models
-from ..data import as_dataset
+from ..data import as_dataset, ending_of, read_like, text_columns
+from ..files.options import ReadOptions
 from ..names import require_known
 from ..objects import Builder, is_import_path
-from ..saved_task import SETTINGS, write_task
+from ..reading import require_effect
+from ..saved_task import DataForm, write_task
 from ..settings import Config, TaskSettings, build_arguments, field_names
 
 Source = Path | str | None
@@ -34,7 +39,14 @@ class Recipe:
     auto_class: ClassVar[Any] = None
     peft_task: ClassVar[str | None] = None
 
+    takes: ClassVar[tuple[str, ...]] = ("tokenizer", "image_processor", "audio_processor")
+    """Those that it applies of the settings that only some tasks do."""
+
     num_classes: int | None = None
+    untrained: str | None = None
+    """The part of the model that was built last whose weights are random."""
+    remake: Callable[[], Any] | None = None
+    """The user's function that made that part, and so may not have left it random."""
     _adapted: Any = None
 
     def __init__(self, config: Config, settings: TaskSettings) -> None:
@@ -42,6 +54,7 @@ class Recipe:
         # The data sets are left out, because their rows aren't settings.
         given = {key: value for key, value in (config.values | vars(settings)).items() if not key.endswith("_dataset")}
         self.builder = Builder(given, config.folder)
+        self._own_form, self._form_of_run = DataForm(), cast(DataForm | None, None)
 
     def classes(self) -> tuple[Any, Any]:
         """The trainer whose keywords the task takes, and the class of its arguments."""
@@ -66,7 +79,7 @@ class Recipe:
 
     def save(self, folder: Path, **values: Any) -> None:
         """Save whatever is needed, besides the trainer's own files, to use the model in `folder` later."""
-        write_task(folder, self.config.task.recipe, {name: getattr(self.settings, name) for name in SETTINGS} | values)
+        write_task(folder, self.config.task.recipe, {"trained_from": self.origin, **asdict(self.own_form), **values})
 
     def restore(self, trainer: Any, checkpoint: Path) -> None:
         """Give a trainer whose model has the weights of `checkpoint` whatever else that holds."""
@@ -75,7 +88,37 @@ class Recipe:
 
     @cached_property
     def train_dataset(self) -> Any:
-        return self.dataset(self.settings.train_dataset, may_be_endless=self.arguments.max_steps > 0)
+        settings, ending, readings = self.settings, None, dict[str, str]()
+        options = ReadOptions(**settings.read_options)
+        if isinstance(source := self._called(settings.train_dataset), str | os.PathLike):
+            require_effect(source, options, settings.read_options if settings.eval_dataset is None else ())
+            ending, (source, readings) = ending_of(source), read_like(source, settings.read_options, DataForm())
+        readings |= dict.fromkeys(text_columns(source := as_rows(source)), "text")
+        stated = {} if source is None else options.model_dump(mode="json", exclude_defaults=True)
+        self._own_form = DataForm(settings.columns, settings.max_length, stated, ending, readings)
+        if source is None:
+            return None
+        return self.prepared(as_dataset(source, settings, DataForm(), may_be_endless=self.arguments.max_steps > 0))
+
+    @property
+    def own_form(self) -> DataForm:
+        _ = self.train_dataset  # Reading it shows its form.
+        return self._own_form
+
+    @property
+    def form(self) -> DataForm:
+        """How to read all but the training data."""
+        return self._form_of_run or self.own_form
+
+    def read_as(self, form: DataForm | None) -> None:
+        """From now on, read data in the `form` of a saved run, or with None in that of the training data."""
+        if form != self._form_of_run and isinstance(self.settings.eval_dataset, str | os.PathLike | Mapping):
+            vars(self).pop("eval_dataset", None)
+        self._form_of_run = form
+
+    @property
+    def max_length(self) -> int | None:
+        return self.settings.max_length or self.form.max_length
 
     @cached_property
     def eval_dataset(self) -> Any:
@@ -86,11 +129,24 @@ class Recipe:
             return {name: self.dataset(each) for name, each in source.items()}
         return self.dataset(source)
 
-    def dataset(self, source: Any, may_be_endless: bool = False) -> Any:
-        if is_import_path(source):
-            source = Builder(source, self.config.folder).imported(source)
-            source = source() if callable(source) else source
-        return None if source is None else self.prepared(as_dataset(source, self.settings, may_be_endless))
+    def dataset(self, source: Any) -> Any:
+        source = self.read(source) if isinstance(source := self._called(source), str | os.PathLike) else source
+        return None if source is None else self.prepared(as_dataset(source, self.settings, self.form))
+
+    def read(self, path: str | os.PathLike[str]) -> Any:
+        given, form = self.settings.read_options, self.form
+        inherited = form.read_options.get("format") if ending_of(path) == form.ending else None
+        options = ReadOptions(**{"format": inherited, **given})
+        # A setting that the training file needed may have no bearing on a file of another format.
+        stated = options.model_dump(mode="json", exclude_defaults=True)
+        require_effect(path, options, [name for name in stated if stated[name] != form.read_options.get(name)])
+        return read_like(path, given, form)[0]
+
+    def _called(self, source: Any) -> Any:
+        if not is_import_path(source):
+            return source
+        source = Builder(source, self.config.folder).imported(source)
+        return source() if callable(source) else source
 
     def prepared(self, dataset: Any) -> Any:
         return dataset
@@ -112,6 +168,23 @@ class Recipe:
 
     # ---- The model ----
 
+    @property
+    def origin(self) -> str | None:
+        """The model that the settings name, in a form that doesn't depend on the working folder."""
+        if not isinstance(spec := self.settings.model, str):
+            return None
+        return os.path.abspath(spec) if os.path.isdir(spec) else spec.rpartition(":")[2]
+
+    def random_part(self) -> str | None:
+        """What has random weights in the model that was built last. A function of the user's may have loaded them."""
+        if self.remake is None or self.untrained is None:
+            return self.untrained
+        draws = []
+        for seed in (0, 1):
+            with seeded(seed, torch.device("cpu")):
+                draws.append(models.fingerprint(self.remake()))
+        return None if draws[0] == draws[1] else self.untrained
+
     def model(self, checkpoint: Source, for_training: bool) -> nn.Module:
         spec = self.settings.model
         users_own = not isinstance(spec, str | None) or (is_import_path(spec) and "trainersmith." not in str(spec))
@@ -131,6 +204,7 @@ class Recipe:
             model = self._unadapted(spec)
             if weights:
                 self.load_weights(model, weights)
+                self.untrained = None
         return self._with_adapter(model, adapter, for_training)
 
     def pretrained(self, name: str | Path, fresh: bool = False, must_be_whole: bool = False) -> Any:
@@ -144,10 +218,13 @@ class Recipe:
             if fresh:
                 own = {key: keywords[key] for key in ("dtype", "attn_implementation") if key in keywords}
                 model = models.untrained(cls, config, self.settings.trust_remote_code, **own)
+                self.untrained = type(model).__name__
             else:
                 model, report = cls.from_pretrained(
                     name, config=config, ignore_mismatched_sizes=new_head, output_loading_info=True, **keywords
                 )
+                if new := sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]):
+                    self.untrained = f"{type(model).__name__}.{new[0]}"
                 if must_be_whole and report["missing_keys"]:
                     raise CheckpointError(
                         f"{name} lacks {sorted(report['missing_keys'])[:4]} of {type(model).__name__}. Was it trained "
@@ -188,8 +265,10 @@ class Recipe:
             config_class: Any = model.config_class
             require_known(self.settings.model_config, field_names(config_class), "`model_config`")
             model = model(config_class(**self.model_config(config_class)))
+            self.untrained = type(model).__name__
         elif callable(model) and not isinstance(model, nn.Module):
-            model = self.builder.call(model, self.settings.model_config)
+            self.remake = partial(self.builder.call, model, self.settings.model_config)
+            self.untrained = type(model := self.remake()).__name__
         elif hasattr(self._adapted, "unload"):
             self._adapted.unload()  # building the last trainer added LoRA layers to the user's instance
             self._adapted = None
@@ -198,6 +277,8 @@ class Recipe:
         return model
 
     def _with_adapter(self, model: nn.Module, saved: Path | None, for_training: bool) -> nn.Module:
+        if saved:
+            self.untrained = None  # An adapter holds any new head.
         if saved and hasattr(model, "peft_config"):
             load_weights(model, saved)
             return model
@@ -205,6 +286,8 @@ class Recipe:
             self._adapted = models.with_saved_adapter(model, saved)
         elif self.settings.pet_method and for_training:
             self._adapted = models.with_adapter(model, self.settings, self.peft_task, self.adapter_defaults(model))
+            if self.settings.pet_method != "lora":  # LoRA starts as no change at all.
+                self.untrained, self.remake = f"the adapter for {self.settings.pet_method}", None
         else:
             return model
         adapted: nn.Module = self._adapted
@@ -253,8 +336,11 @@ class Recipe:
 
     # ---- Prediction ----
 
+    def is_path(self, input_data: Any) -> bool:
+        return isinstance(input_data, str | os.PathLike)
+
     def rows(self, input_data: Any, trainer: Any) -> Any:
-        """`input_data` as a data set."""
+        """`input_data`, which is no path, as a data set."""
         if isinstance(input_data, list | tuple) and all(isinstance(each, int | float) for each in input_data):
             input_data = np.array(input_data)
         if isinstance(input_data, np.ndarray | torch.Tensor):
@@ -263,7 +349,7 @@ class Recipe:
             return [input_data]
         if isinstance(input_data, list | tuple):
             return list(input_data)
-        return self.prepared(as_dataset(input_data, self.settings, has_targets=False))
+        return self.prepared(as_dataset(input_data, self.settings, self.form, has_targets=False))
 
     def is_one_example(self, array: Any, trainer: Any) -> bool:
         return bool(array.ndim <= 1)

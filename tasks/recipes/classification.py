@@ -66,7 +66,7 @@ class Classification(Recipe):
             self.configure(config)
             self.names = [str(name) for _, name in sorted((config.id2label or {}).items())]
         elif self.names is None:
-            self.names = labels.class_names(self._wanted or [])
+            self.names = labels.class_names(self._wanted or [], self.settings.label_type)
         self.num_classes = len(self.names) if len(self.names) > 1 else None
         label_ids = labels.LabelIds(self.names)
         if for_training and self.eval_dataset is not None:
@@ -99,9 +99,10 @@ class Classification(Recipe):
         fits = all(map(labels.LabelIds(own).knows, distinct))
         is_sized = "num_labels" in self.settings.model_config or not isinstance(self.settings.model, str | None)
         are_names = {str(label) for label in distinct} <= set(own)
+        fits = fits and self.settings.label_type != ("class" if len(own) == 1 else "number")
         if fits and (are_names or is_sized or only_evaluates or (is_named and len(distinct) == len(own))):
             return None
-        return labels.class_names(self._wanted)
+        return labels.class_names(self._wanted, self.settings.label_type)
 
     def save(self, folder: Path, **values: Any) -> None:
         super().save(folder, names=self.names, **values)
@@ -136,6 +137,7 @@ class _Tokenize:
 class TextClassification(Classification, TextRecipe):
     auto_class = AutoModelForSequenceClassification
     peft_task = "SEQ_CLS"
+    takes = ("tokenizer", "max_length", "label_type")
 
     def prepared(self, dataset: Any) -> Any:
         return labels.with_named_labels(with_text_column(dataset, "text", ["input_ids"]))
@@ -147,7 +149,7 @@ class TextClassification(Classification, TextRecipe):
             config.pad_token_id = pad  # a decoder uses it to find each row's last token
         virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
         context = min(processor.model_max_length, getattr(config, "max_position_embeddings", None) or 2**20) - virtual
-        tokenize = _Tokenize(processor, self.settings.max_length or context)
+        tokenize = _Tokenize(processor, self.max_length or context)
         return ClassificationCollator(tokenize, "text", label_ids, TensorCollator(pad_token_id=pad or 0))
 
 
@@ -177,6 +179,7 @@ class _ProcessImage:
 
 class ImageClassification(Classification):
     auto_class = AutoModelForImageClassification
+    takes = ("image_processor", "label_type")
 
     def prepared(self, dataset: Any) -> Any:
         return labels.with_named_labels(dataset)

@@ -23,6 +23,7 @@ from .language import TextGeneration
 
 class EmbedsToText(TextGeneration):
     trainer_name, arguments_name = "EmbedsTrainer", "EmbedsArguments"
+    takes = ("tokenizer", "freeze_lm")
 
     def prepared(self, dataset: Any) -> Any:
         if isinstance(dataset, datasets.Dataset) and dataset.column_names == ["features"]:  # from a `.npy` file
@@ -44,6 +45,9 @@ class EmbedsToText(TextGeneration):
         lm = super().model(checkpoint, for_training)
         if self.settings.freeze_lm and not hasattr(lm, "peft_config"):
             lm.requires_grad_(False)
+        given = self.config.values.get("prompt_encoder")
+        if not all(isinstance(each, nn.Module) for each in (given.values() if isinstance(given, Mapping) else [given])):
+            self.untrained, self.remake = "the prompt encoder", None
         return PromptedLM(lm, self._encoder(lm))
 
     def load_weights(self, model: Any, checkpoint: Path | str) -> None:

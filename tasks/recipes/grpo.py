@@ -32,6 +32,8 @@ class Reinforcement(EmbedsToText):
             or self.config.values.get("prompt_encoder") is not None
             or self.vector_width() is not None
         )
+        if self.settings.freeze_lm and not has_vectors:
+            raise SettingError("`freeze_lm` trains a prompt encoder alone, and this model has none. Leave it out.")
         return (EmbedsToText if has_vectors else TextGeneration).model(self, checkpoint, for_training)
 
     def build(self, keywords: dict[str, Any]) -> Any:

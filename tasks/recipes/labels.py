@@ -1,6 +1,7 @@
 """A classifier's classes, from the labels as people write them."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 REGRESSION = ["value"]
 
 _ROWS_OF_A_STREAM = 10_000
+_FEW_CLASSES = 12
+_looks_like_number = re.compile(r"\W{0,2}\d[\d.,\s]*\W?").fullmatch
 
 
 def label_of(row: Any) -> Any:
@@ -59,19 +62,42 @@ def labels_in(dataset: Any) -> list[Any]:
     return labels
 
 
-def class_names(labels: Sequence[Any]) -> list[str]:
-    """The distinct labels in order. Fractions mean regression."""
+def class_names(labels: Sequence[Any], label_type: str | None) -> list[str]:
+    """The distinct labels in order. Unless `label_type` says otherwise, fractions mean regression."""
     distinct = set(labels)
-    if any(isinstance(label, float) and not label.is_integer() for label in distinct):
+    has_fractions = any(isinstance(label, float) and not label.is_integer() for label in distinct)
+    if label_type == "number" or (label_type is None and has_fractions):
+        for label in distinct:
+            _number(label)
         return REGRESSION
     are_numbers = not any(isinstance(label, str) for label in distinct)
-    names = [_name(label) for label in sorted(distinct, key=None if are_numbers else str)]
+    names = list(dict.fromkeys(_name(label) for label in sorted(distinct, key=None if are_numbers else str)))
+    if label_type is None and _may_be_amounts(names, len(labels), are_numbers):
+        raise DataError(
+            f"The {len(labels)} rows have {len(names)} different labels, such as {names[:5]}, which may be amounts "
+            "or classes. Set `label_type` to 'number' for regression, or to 'class'."
+        )
     if len(names) < 2:
         raise DataError(f"The labels are {names}, but a classifier needs two classes or more.")
     spellings = Counter(name.casefold().rstrip(".") for name in names)
     if alike := [name for name in names if spellings[name.casefold().rstrip(".")] > 1]:
         logger.warning("The labels %s count as different classes. If they are one, spell them alike.", alike[:6])
     return names
+
+
+def _may_be_amounts(names: list[str], rows: int, are_numbers: bool) -> bool:
+    """Classes are few, or else they repeat, and numbers among them count up from 0 or 1."""
+    if len(names) <= _FEW_CLASSES or 2 * sum(map(bool, map(_looks_like_number, names))) < len(names):
+        return False
+    are_ids = are_numbers and int(names[0]) in (0, 1) and int(names[-1]) <= 1.1 * len(names)
+    return 2 * len(names) > rows or (are_numbers and not are_ids and len(names) > 2 * _FEW_CLASSES)
+
+
+def _number(label: Any) -> float:
+    try:
+        return float(label)
+    except ValueError:
+        raise DataError(f"The label {label!r:.60} isn't a number, but the model predicts one. Correct it.") from None
 
 
 class LabelIds:
@@ -81,8 +107,8 @@ class LabelIds:
         self.ids = {name: position for position, name in enumerate(names)}
 
     def __call__(self, label: Any) -> int | float:
-        if len(self.ids) == 1 and not isinstance(label, str):
-            return float(label)
+        if len(self.ids) == 1:
+            return _number(label)
         if not self.knows(label):
             raise DataError(f"The label {label!r} isn't one of the model's classes. {suggestion(label, self.ids)}")
         return self.ids[_name(label)] if _name(label) in self.ids else int(label)

@@ -12,15 +12,22 @@ from ..data import names_a_file, with_text_column
 from ..names import require_known
 from .base import Recipe, Source
 
+_FOR_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+
 
 class TextRecipe(Recipe):
     """A task with a tokenizer, in which a string is a text unless it names a data file."""
 
+    takes: ClassVar[tuple[str, ...]] = ("tokenizer",)
+
     def processor(self, checkpoint: Source, model: Any) -> Any:
         return self.tokenizer(checkpoint, model)
 
+    def is_path(self, input_data: Any) -> bool:
+        return names_a_file(input_data)
+
     def rows(self, input_data: Any, trainer: Any) -> Any:
-        if isinstance(input_data, str) and not names_a_file(input_data):
+        if isinstance(input_data, str):
             return [input_data]
         if getattr(getattr(input_data, "dtype", None), "kind", "") in ("U", "O"):
             return input_data.reshape(-1).tolist()
@@ -47,6 +54,9 @@ class TextGeneration(TextRecipe):
     def predict(self, trainer: Any, rows: Any, **keywords: Any) -> dict[str, Any]:
         known = [*vars(GenerationConfig()), "generation_config", "logits_processor", "stopping_criteria"]
         require_known(keywords, [*known, "prefix_allowed_tokens_fn"], "`generate`")
+        has_config = keywords.get("generation_config") or getattr(trainer.args, "generation_config", None)
+        if (unused := sorted(keywords.keys() & _FOR_SAMPLING)) and "do_sample" not in keywords and not has_config:
+            raise SettingError(f"`{unused[0]}` has no effect on greedy decoding. Set `do_sample`, or leave it out.")
         prompts = [self.prompt(row, number, trainer) for number, row in enumerate(rows)]
         try:
             return {"predictions": trainer.generate(prompts, **keywords)}

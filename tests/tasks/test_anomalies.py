@@ -38,7 +38,7 @@ def test_a_run_scores_any_spelling_of_its_table_without_being_told_its_task(caps
     run(capsys, f"train --task autoencoder {data} {QUICK}")
 
     numbers = FRAME[["x2", "x10"]]
-    inputs = torch.tensor(((numbers - numbers.mean()) / numbers.std(ddof=0)).to_numpy(), dtype=torch.float32)
+    inputs = torch.tensor(((numbers - numbers[:4].mean()) / numbers[:4].std(ddof=0)).to_numpy(), dtype=torch.float32)
     errors = (models.Autoencoder.from_pretrained("run")(inputs.nan_to_num()).logits - inputs).square().detach()
     scores = errors.nanmean(1)
     typed = "spelt.csv --read_options.column_types.x10 float"

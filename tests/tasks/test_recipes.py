@@ -267,7 +267,7 @@ def test_grpo_without_a_reward_says_so(saved, quick, texts):
 def test_an_adapter_trains_alone_and_reloads(saved, quick, texts, method):
     settings = quick | {"pet_method": method, "learning_rate": 0.1, "train_dataset": texts, "eval_dataset": texts}
     task = TaskTrainer(settings, "text_generation", saved["lm"])
-    before = task.evaluate()["eval_loss"]
+    before = task.trainer.evaluate()["eval_loss"]
     task.train()
     after = task.evaluate()["eval_loss"]
     assert after != pytest.approx(before, rel=1e-4)

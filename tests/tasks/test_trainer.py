@@ -293,7 +293,7 @@ def test_making_another_task_leaves_this_one_working(line):
 def test_an_adapter_returns_to_the_model_that_it_was_trained_on(saved, quick, texts):
     settings = quick | {"task": "text_generation", "model": saved["lm"], "train_dataset": texts, "learning_rate": 0.05}
     TaskTrainer(settings).train()
-    for start in (False, True):
+    for start in ("run", True):
         with pytest.raises(SettingError, match="new `output_dir`"):
             TaskTrainer(settings, pet_method="lora").finetune(start)
 
