@@ -17,6 +17,7 @@ from python_calamine import CalamineError
 from ..errors import DataError, SettingError
 from .files.formats import format_of, read_batches
 from .files.images import METADATA_NAMES
+from .files.limits import STREAMED, require_within
 from .files.options import ReadOptions
 
 _FOR_TABLES = ("header_line", "column_names", "footer_rows", "decimal", "column_types")
@@ -96,6 +97,7 @@ def read_file(path: str | os.PathLike[str], options: ReadOptions) -> tuple[Datas
         with pa.OSFile(target, "wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
             for batch in chain([first], batches):
                 writer.write_batch(batch)
+                require_within(STREAMED, source, bytes=file.tell())
         return Dataset.from_file(target), json.loads((first.schema.metadata or {}).get(b"readings", "{}"))
     except MemoryError:
         raise DataError(f"{source} doesn't fit in memory. Split it, or save it as Parquet.") from None

@@ -1,6 +1,7 @@
 """Parquet and `.npy`, which state their own types."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ def read_parquet(path: Path) -> Iterator[pa.RecordBatch]:
         schema, metadata = file.schema_arrow, file.metadata
         names = column_names(schema.names, path)
         size = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
+        # That counts a repeated value once, so the first rows are measured too.
+        size = max([size, *(top.nbytes * metadata.num_rows // len(top) for top in islice(file.iter_batches(16), 1))])
         # A list adds two names to a column's path, and one level of repetition.
         levels = max((leaf.path.count(".") - leaf.max_repetition_level for leaf in file.schema), default=0)
         width = metadata.num_columns

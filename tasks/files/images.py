@@ -20,6 +20,7 @@ IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".p
 IMAGE_SUFFIXES |= {".pbm", ".pgm", ".ppm"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 _IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_PNG_OR_JPEG = (b"\x89PNG", b"\xff\xd8")
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
@@ -65,12 +66,9 @@ def check_image_column(column: pa.Array, path: Path, first_row: int) -> None:
         _check(
             (f"{path}, row {row}", io.BytesIO(cell["bytes"]))
             for row, cell in enumerate(column.to_pylist(), first_row)
-            if cell and cell["bytes"] and _is_image(cell["path"] or "", cell["bytes"])
+            if cell and cell["bytes"]
+            if Path(cell["path"] or "").suffix.lower() in IMAGE_SUFFIXES or cell["bytes"].startswith(_PNG_OR_JPEG)
         )
-
-
-def _is_image(name: str, content: bytes) -> bool:
-    return Path(name).suffix.lower() in IMAGE_SUFFIXES or content.startswith((b"\x89PNG", b"\xff\xd8"))
 
 
 def _image_files(folder: Path) -> list[Path]:
@@ -110,8 +108,6 @@ def _fault(name: str, source: Path | io.BytesIO) -> str | None:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 return f"{name}: {image.width}×{image.height} is over the limit of {MAX_IMAGE_PIXELS:,} pixels"
             image.load()
-    except Image.DecompressionBombError:
-        return f"{name}: over the limit of {MAX_IMAGE_PIXELS:,} pixels"
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         return f"{name}: {error}"
     return None

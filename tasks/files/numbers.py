@@ -21,7 +21,8 @@ def with_numbers(table: pa.Table, path: Path, delimiter: str, options: ReadOptio
     """`table`, which holds only strings, with its columns of numbers converted. Its metadata has their marks."""
     types, is_spaced = asked_types(table.column_names, path, options), bool(options.decimal) or delimiter == ";"
     columns = [_Column(table[name], name, path, kind, is_spaced) for name, kind in types.items() if kind != "text"]
-    fitting = {column: column.marks(options.decimal or ".,") for column in columns if column.asked or column.has(r"\d")}
+    columns = [each for each in columns if each.asked or each.name in options.readings or each.has(r"\d")]
+    fitting = {column: column.marks(options.decimal or ".,") for column in columns}
     shown = "".join({marks for column, marks in fitting.items() if len(marks) == 1 and column.has(f"[{marks}]")})
     arrays, readings = {name: table[name] for name in types}, {}
     for column, marks in ((column, marks) for column, marks in fitting.items() if marks):

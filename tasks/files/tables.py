@@ -23,7 +23,7 @@ Row = tuple[int, list[str]]
 TOP_ROWS = 300
 
 _is_number = re.compile(r"[-+−(]?[$€£¥]?[\d.,\s]*\d([eE][-+]?\d+)?\s?[$€£¥%)]?").fullmatch
-_is_summary = re.compile(r"(?i)((grand |sub-?)?total[se]?|totaal|sum(me)?|gesamt|average|mean|итого|合计):?").fullmatch
+_SUMMARY = r"(?i)((grand |sub-?)?total[se]?|totaal|sum(me)?|gesamt|average|mean|итого|合计)( ?\(.*\))?:?"
 
 
 def table_of(rows: Iterator[Row], path: Path, options: ReadOptions) -> tuple[pa.Table, dict[str, int]]:
@@ -96,11 +96,12 @@ def _columns(rows: Iterable[Row], header: list[str], width: int, path: Path, cou
 
 
 def _refuse_totals(table: pa.Table, path: Path) -> None:
-    """Refuse one of the last rows that holds a number, and is the first to start with a word like `Total`."""
+    """Refuse one of the last rows that holds a number, and is the first to be named by a word like `Total`."""
     for place in range(max(len(table) - 4, 1), len(table)):
         row = [column[place].as_py().strip() for column in table]
-        word, column = next((cell, column) for cell, column in zip(row, table, strict=True) if cell)
-        if _is_summary(word) and any(map(_is_number, row)) and column.index(column[place]).as_py() == place:
+        n = next((n for n, cell in enumerate(row) if cell and not _is_number(cell)), 0)
+        is_first = re.fullmatch(_SUMMARY, row[n]) and table[n].index(table[n][place]).as_py() == place
+        if is_first and any(map(_is_number, row)):
             fix = f"Set `footer_rows={len(table) - place}` to end the table above it, or `footer_rows=0` if it is data."
             raise DataError(f"{path}: the row {row!r:.200} looks like totals. {fix}")
 

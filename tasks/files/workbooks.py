@@ -22,7 +22,7 @@ _FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s[^<>]*?\br=["']([A-Z]{1,3})(\d{1,9})
 def read_workbook(path: Path, options: ReadOptions) -> pa.Table:
     _check_size(path)
     with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-        filled = [name for name in book.sheet_names if name == options.field or book.get_sheet_by_name(name).height]
+        filled = [x for x in book.sheet_names if [x] == book.sheet_names or book.get_sheet_by_name(x).height]
         if len(chosen := [name for name in filled if options.field in (None, name)]) != 1:
             raise DataError(f"{path} has rows on the sheets {filled}. Choose one with `field`.")
         sheet, mark = book.get_sheet_by_name(chosen[0]).to_python(skip_empty_area=False), options.decimal or "."

@@ -164,14 +164,14 @@ def test_a_run_reads_new_files_as_it_read_its_own_and_flags_at_any_rate(capsys):
 
 
 def test_a_run_remembers_what_its_file_showed_without_any_setting(saved, quick):
-    Path("train.csv").write_text("Body;Section;price\n" + "a;1.1;2,5\nb;1.10;3\nc;1.2;4\n")
+    Path("train.csv").write_text("Body;Section;price;n\na;1.1;2,5;1\nb;1.10;3;1\nc;1.2;4;1\n")
     settings = {"train_dataset": "train.csv", "columns": {"text": "Body", "label": "Section"}}
     TaskTrainer(quick, "text_classification", saved["bert"], **settings).train()
     assert list(json.loads(Path("run/config.json").read_text())["label2id"]) == ["1.1", "1.10", "1.2"]
-    Path("new.csv").write_text("Body;Section;price\nb;1.10;1.500\n")
+    Path("new.csv").write_text("Body;Section;price;n\nb;1.10;1.500;?\n")
     task = TaskTrainer(task="text_classification")
     predicted = task.predict("run", input_data="new.csv", output="out.parquet")["predictions"]
-    assert pd.read_parquet("out.parquet").iloc[0, :4].tolist() == ["b", "1.10", 1500, *predicted]
+    assert pd.read_parquet("out.parquet").fillna(-1).iloc[0, :5].tolist() == ["b", "1.10", 1500, -1, *predicted]
     assert task.evaluate("new.csv")["eval_accuracy"] == (predicted == ["1.10"])
 
 

@@ -43,10 +43,12 @@ def test_a_small_file_never_takes_much_memory():
     Path("nested.jsonl").write_text(json.dumps({"tags": [{f"k{n}": n} for n in range(30_000)]}))
     Path("keys.jsonl").write_text("".join(f'{{"k{n}": 1}}\n' for n in range(20_000)))
     Path("short.csv").write_text(",".join(f"c{n}" for n in range(10_000)) + "\nx" * 40_000)
-    names = ["stray.xlsx", "huge.txt.gz", "nested.jsonl", "keys.jsonl", "short.csv"]
+    repeated = pa.DictionaryArray.from_arrays(np.zeros(10**6, np.int8), ["a" * 500_000])
+    pq.write_table(pa.table({"text": repeated}), "same.parquet", store_schema=False, write_statistics=False)
+    names = ["stray.xlsx", "huge.txt.gz", "nested.jsonl", "keys.jsonl", "short.csv", "same.parquet"]
     *lines, peak_kib = subprocess.check_output([sys.executable, "-c", CAPPED, *names], text=True).splitlines()
     expected = ["CA1048576, is over the limit", "limit of 2,147,483,648 bytes", "30000", *["absent cells"] * 2]
-    for line, part in zip(lines, expected, strict=True):
+    for line, part in zip(lines, [*expected, "limit of 274,877,906,944 bytes"], strict=True):
         assert part in line
     assert int(peak_kib) < 2**20
 

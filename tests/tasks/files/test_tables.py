@@ -256,7 +256,8 @@ def test_values_that_differ_stay_different(cells):
 
 
 @pytest.mark.parametrize(
-    ("footer", "count"), [("Total,7\n", 1), ("GRAND TOTAL:,$7.00\n,\n", 1), ("Mean,2.3\nSource: us,\n", 2)]
+    ("footer", "count"),
+    [("Total,7\n", 1), ("Total (3 rows),7\n", 1), ("GRAND TOTAL:,$7.00\n,\n", 1), ("Mean,2.3\nSource: us,\n", 2)],
 )
 def test_totals_are_refused_by_name_and_counted_once_they_are_left_out(footer, count, caplog):
     content = "name,n\na,1\nb,2\nc,4\n" + footer
