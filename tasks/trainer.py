@@ -331,13 +331,8 @@ class TaskTrainer:
             start.source = start.source or self._named_weights
             self._trainer, self._only_infers = None, False
         source = start.source
-        processes = self._recipe.arguments.world_size
-        if (
-            start.resumes
-            and isinstance(source, Path)
-            and not sharded.fits(source, processes, self._converts(auto_trans_ckpt))
-        ):
-            start.resumes = False
+        if start.resumes and isinstance(source, Path):
+            start.resumes = sharded.fits(source, self._recipe.arguments.world_size, self._converts(auto_trans_ckpt))
         # A resumed run builds the model that its checkpoint describes, which may differ from the preset's.
         if start.resumes and self._trainer is None and not sharded.is_sharded(Path(str(source))):
             self._trainer = build_trainer(self._recipe, source, for_training=True)
@@ -405,9 +400,8 @@ class TaskTrainer:
 
     @property
     def _output_dir(self) -> Path:
-        return Path(
-            (self._trainer.args if self._trainer and not self._only_infers else self._recipe.arguments).output_dir
-        )
+        arguments = self._recipe.arguments if self._trainer is None or self._only_infers else self._trainer.args
+        return Path(arguments.output_dir)
 
 
 def _warn_if_unneeded(src_strategy: object, transform_process_num: object) -> None:

@@ -29,8 +29,7 @@ def column_names(written: Sequence[str], path: Path) -> list[str]:
     counts = Counter(names)
     # `Text` beside `text` are two columns.
     names = [name if counts[name] == 1 else cell.strip() for name, cell in zip(names, written, strict=True)]
-    repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"{path} has two columns named {repeated[0]!r}. Rename one, or set `column_names`.")
     return names
 

@@ -44,7 +44,7 @@ def _rows(text: str, first: int, path: Path, **dialect: Any) -> Iterator[Row]:
 
 def _delimiter(top: list[str], path: Path, options: ReadOptions) -> tuple[str, str]:
     """The delimiter that cuts most lines into the same number of cells, and the first of those lines."""
-    usual, merits, lines = options.delimiter or ",\t"[options.format == "tsv"], {}, {}
+    usual, merits, lines = options.delimiter or ("\t" if options.format == "tsv" else ","), {}, {}
     for each in options.delimiter or ",;|\t":
         widths = [len(row) for row in csv.reader(top, delimiter=each, quotechar=options.quote_char or None)]
         count, width = max(((n, width) for width, n in Counter(widths).items() if width > 1), default=(0, 0))

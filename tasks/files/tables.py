@@ -56,8 +56,8 @@ def _header_line(rows: dict[int, list[str]], top: list[Row], path: Path) -> int:
         cells, above = rows[line], [row for n, row in rows.items() if n < line]
         columns = zip(cells, *[row for n, row in rows.items() if n > line and len(row) >= width][:5], strict=False)
         heads = any(name not in MISSING and below and all(map(_is_number, below)) for name, *below in columns)
-        is_named = not any(map(_is_number, cells)) and (heads or _known(cells) > _known(above[0][1:] and above[0]))
         is_title = width > 1 and all(len(row) == 1 for row in above)
+        is_named = not any(map(_is_number, cells)) and (heads or _known(cells) > (0 if is_title else _known(above[0])))
         is_apart = any(n == line - 1 and n not in rows for n, _ in top)
         if is_title + is_apart + is_named >= 2 and sum(len(row) >= width for row in above) <= 1:
             start = line
