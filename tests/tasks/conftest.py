@@ -25,6 +25,11 @@ def offline(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def without_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
 def plot_only_where_tested(request, monkeypatch):
     if "plot" not in request.node.name:
         monkeypatch.setattr("trainersmith.tasks.trainer.plot_losses", lambda *args: None)

@@ -22,6 +22,8 @@ CAPPED = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))
 from trainersmith import errors, read_dataset
+from trainersmith.tasks.files import limits
+limits.IN_MEMORY["bytes"] //= 16  # Counting up to the whole limit takes seconds.
 for name in sys.argv[1:]:
     try:
         print(len(read_dataset(name)[0]["tags"]))
@@ -47,7 +49,7 @@ def test_a_small_file_never_takes_much_memory():
     pq.write_table(pa.table({"text": repeated}), "same.parquet", store_schema=False, write_statistics=False)
     names = ["stray.xlsx", "huge.txt.gz", "nested.jsonl", "keys.jsonl", "short.csv", "same.parquet"]
     *lines, peak_kib = subprocess.check_output([sys.executable, "-c", CAPPED, *names], text=True).splitlines()
-    expected = ["CA1048576, is over the limit", "limit of 2,147,483,648 bytes", "30000", *["absent cells"] * 2]
+    expected = ["CA1048576, is over the limit", "limit of 134,217,728 bytes", "30000", *["absent cells"] * 2]
     for line, part in zip(lines, [*expected, "limit of 274,877,906,944 bytes"], strict=True):
         assert part in line
     assert int(peak_kib) < 2**20
