@@ -130,7 +130,7 @@ def adapter_base(folder: Path, required: bool) -> str | None:
 def saved_class(config: PreTrainedConfig) -> Any:
     """The model class of transformers that `config` was saved from, or else `AutoModel`."""
     name = (config.architectures or [""])[0]
-    cls = getattr(transformers, name) if name in transformers.__all__ else None
+    cls = getattr(transformers, name) if name in vars(transformers)["__all__"] else None  # `dir` is slow.
     return cls if isinstance(cls, type) and issubclass(cls, PreTrainedModel) else AutoModel
 
 
