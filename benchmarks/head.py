@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 from harness import isolated, parser, report, timed
 
-from trainersmith.core.fast.deferred.head import LinearHead, plain_statistics
+from trainersmith.core.fast.deferred.head import EagerKernels, LinearHead, plain_statistics
+from trainersmith.core.fast.fused.compiled_head import CompiledKernels
 
 WIDTH, VOCABULARY = 1024, 151_936  # Qwen3-0.6B's
 PASSES = 3
@@ -15,7 +16,7 @@ def measure(name, positions, dtype, device):
     hidden = torch.randn(positions, WIDTH, dtype=dtype, device=device).requires_grad_()
     weight = torch.empty(VOCABULARY, WIDTH, dtype=dtype, device=device).normal_(std=0.02).requires_grad_()
     labels = torch.randint(VOCABULARY, [positions], device=device)
-    head = LinearHead(weight, None, dtype, fused=name == "Compiled")
+    head = LinearHead(weight, None, dtype, kernels=CompiledKernels if name == "Compiled" else EagerKernels)
 
     def run(passes):
         for _ in range(passes):

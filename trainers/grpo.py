@@ -25,7 +25,7 @@ from ..core.rollouts.advantages import own_advantages, weighted_rewards
 from ..core.rollouts.conditions import Conditions, condition_columns, read_conditions
 from ..core.rollouts.cycle import MicroBatch
 from ..core.rollouts.objective import PolicyObjective, check_cycle
-from ..core.rollouts.outputs import PolicyOutputs, for_loss
+from ..core.rollouts.outputs import SEEN, PolicyOutputs, for_loss
 from ..core.rollouts.policy import check_policy, is_for_audio, why_trl_cannot_run, with_model_loaded
 from ..core.rollouts.reference import check_independent
 from ..core.rollouts.reference_state import ReferenceFile, prepare_reference
@@ -219,7 +219,8 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             return for_loss(scored, self._round.rows_of(scored)[0] if self._round else [])
 
         def score(module: nn.Module, batch: MicroBatch, logs: bool) -> PolicyOutputs:
-            return self._policy_outputs(module, {name: batch[name] for name in inputs if name in batch}, logs)
+            for_trl = {name: batch[name] for name in inputs if name in batch} | {"completion_mask": batch[SEEN]}
+            return self._policy_outputs(module, for_trl, logs)
 
         def work(module: nn.Module) -> tuple[Tensor, None]:
             scores = partial(score, module, logs=True), partial(score, module, logs=False)

@@ -11,6 +11,9 @@ from ...errors import SettingError
 from ...losses.term import IGNORE_INDEX, Term
 from .cycle import MicroBatch
 
+SEEN = "trainersmith.seen_mask"
+"""The completion's tokens that the policy attends to, which include those that it didn't write."""
+
 
 @dataclass(frozen=True)
 class PolicyOutputs:
@@ -51,7 +54,11 @@ class PolicyOutputs:
 def for_loss(scored: MicroBatch, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """TRL's micro-batch with `labels` and the data set's columns. A tool's tokens are no part of the completion."""
     mask = scored["completion_mask"] * scored.get("tool_mask", 1)
-    batch = scored | {"completion_mask": mask, "labels": scored["completion_ids"].masked_fill(mask == 0, IGNORE_INDEX)}
+    batch = scored | {
+        SEEN: scored["completion_mask"],
+        "completion_mask": mask,
+        "labels": scored["completion_ids"].masked_fill(mask == 0, IGNORE_INDEX),
+    }
     for name, values in columns_of(rows).items():
         if name not in batch:
             column = collate_column(name, values)
