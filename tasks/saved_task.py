@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -35,6 +36,7 @@ class DataForm:
 def write_task(folder: Path, recipe: str, values: dict[str, Any]) -> None:
     """A registered task is saved as the built-in one that it extends, because a preset's file could name code."""
     content = {"format_version": FORMAT_VERSION, "task": next(name for name in RECIPES if RECIPES[name] == recipe)}
+    content["save_id"] = uuid.uuid4().hex
     (folder / TASK_NAME).write_text(json.dumps(content | values, indent=2) + "\n", encoding="utf-8")
 
 
@@ -57,6 +59,22 @@ def task_of(folder: Path) -> str | None:
     is_ready_made = config.is_file() and re.search(rb'"trainersmith_\w*autoencoder"', config.read_bytes())
     is_autoencoder = is_ready_made or (folder / "autoencoder.json").is_file()
     return read_saved(file).get("task") or ("autoencoder" if is_autoencoder else None)
+
+
+def save_id_of(folder: Path) -> str | None:
+    """What tells the model in `folder` from one that a later run saves there."""
+    return read_saved(folder / TASK_NAME).get("save_id")
+
+
+def base_as_it_was(adapter: Path, base: str) -> str:
+    """Where the model that `adapter` was trained on is now. A later run may have taken its folder, `base`."""
+    saved = read_saved(adapter / TASK_NAME)
+    if "base_save_id" not in saved or not Path(base).is_dir():
+        return base
+    for folder in [Path(base), *sorted(Path(base).glob("_earlier-*"))]:
+        if save_id_of(folder) == saved["base_save_id"]:
+            return str(folder)
+    raise CheckpointError(f"{adapter} was trained on an earlier model in {base}, which is gone. Restore that model.")
 
 
 def form_of(folder: Path) -> DataForm | None:

@@ -25,7 +25,7 @@ from ..files.options import ReadOptions
 from ..names import require_known
 from ..objects import Builder, is_import_path
 from ..reading import require_effect
-from ..saved_task import DataForm, write_task
+from ..saved_task import DataForm, base_as_it_was, save_id_of, write_task
 from ..settings import Config, TaskSettings, build_arguments, field_names
 
 Source = Path | str | None
@@ -54,6 +54,7 @@ class Recipe:
         # The data sets are left out, because their rows aren't settings.
         given = {key: value for key, value in (config.values | vars(settings)).items() if not key.endswith("_dataset")}
         self.builder = Builder(given, config.folder)
+        self._base: dict[str, Any] = {}
         self._own_form, self._form_of_run = DataForm(), cast(DataForm | None, None)
 
     def classes(self) -> tuple[Any, Any]:
@@ -79,7 +80,8 @@ class Recipe:
 
     def save(self, folder: Path, **values: Any) -> None:
         """Save whatever is needed, besides the trainer's own files, to use the model in `folder` later."""
-        write_task(folder, self.config.task.recipe, {"trained_from": self.origin, **asdict(self.own_form), **values})
+        source = {"trained_from": self.origin, **self._base}
+        write_task(folder, self.config.task.recipe, source | asdict(self.own_form) | values)
 
     def restore(self, trainer: Any, checkpoint: Path) -> None:
         """Give a trainer whose model has the weights of `checkpoint` whatever else that holds."""
@@ -196,8 +198,8 @@ class Recipe:
             base = models.adapter_base(adapter, required=self.config.model_is_default or spec is None)
 
         weights = None if adapter else checkpoint
-        if base is not None:
-            model: nn.Module = self.pretrained(base)
+        if adapter and base is not None:
+            model: nn.Module = self.pretrained(base_as_it_was(adapter, base))
         elif weights and not users_own and (isinstance(weights, str) or models.has_file(weights, "config.json")):
             model = self.pretrained(weights, must_be_whole=not for_training)
         else:
@@ -209,6 +211,7 @@ class Recipe:
 
     def pretrained(self, name: str | Path, fresh: bool = False, must_be_whole: bool = False) -> Any:
         name = os.path.abspath(name) if os.path.isdir(name) else name  # an adapter saves this path
+        self._base = {"base_save_id": save_id_of(Path(name))}
         config = models.load_config(name, self.settings)
         new_head = self.configure(config) or bool({"num_labels", "id2label"} & self.settings.model_config.keys())
         cls = self.auto_class or models.saved_class(config)

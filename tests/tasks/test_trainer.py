@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import datasets
@@ -305,6 +306,12 @@ def test_an_adapter_returns_to_the_model_that_it_was_trained_on(saved, quick, te
     resumed = TaskTrainer(settings, output_dir="again", resume_from_checkpoint="tuned/checkpoint-1")
     resumed.finetune()
     assert resumed.evaluate(texts)["eval_loss"] == expected
+
+    TaskTrainer(quick, "text_generation", saved["lm"], train_dataset=texts).train()  # This takes the base's folder.
+    assert TaskTrainer(settings).evaluate(texts)["eval_loss"] == expected
+    shutil.rmtree("run/_earlier-1")
+    with pytest.raises(CheckpointError, match="an earlier model"):
+        TaskTrainer(settings).evaluate(texts)
 
 
 def test_training_after_evaluating_a_checkpoint_still_adds_the_adapter(saved, quick, texts):
