@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
-from harness import isolated, peak_bytes, report, timed
+from harness import isolated, report, timed
 
 from trainersmith import read_dataset
 
@@ -34,13 +34,6 @@ def measure(contender, path):
     return measurement
 
 
-def growth(path):
-    """The seconds that reading takes, and the memory that it adds to that of the imports."""
-    before = peak_bytes("cpu")
-    measurement = timed(lambda: len(read_dataset(path)), "cpu")
-    return measurement.seconds, measurement.peak_bytes - before
-
-
 def main():
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--rows", type=int, default=1_000_000)
@@ -57,8 +50,8 @@ def main():
             measurements = {each: isolated(measure, each, Path(folder, name)) for each in ("read_dataset", "pandas")}
             np.testing.assert_allclose(*(each.result for each in measurements.values()), rtol=1e-12)
             report(f"{rows:,} rows of {title}", measurements)
-            seconds, memory = np.divide(*(isolated(growth, Path(each, name)) for each in (folder, tenth)))
-            print(f"\nBeside a tenth of the rows: {seconds:.1f} times the seconds, and {memory:.1f} times the memory.")
+            growth = measurements["read_dataset"].seconds / isolated(measure, "read_dataset", Path(tenth, name)).seconds
+            print(f"\n`read_dataset` takes {growth:.1f} times as long as for a tenth of the rows.")
 
 
 if __name__ == "__main__":
