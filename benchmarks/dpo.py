@@ -14,11 +14,11 @@ MODEL = "distilbert/distilgpt2"
 PAIRS = 24
 
 
-def pairs(tokenizer) -> list[dict[str, str]]:
+def pairs(tokenizer, count: int = PAIRS) -> list[dict[str, str]]:
     """A docstring's first two thirds, cut at 192 tokens in all. Its own end is chosen over another docstring's."""
     members = [each for module in (argparse, collections, decimal, inspect, logging) for each in vars(module).values()]
     texts = sorted({" ".join((inspect.getdoc(each) or "").split()) for each in members if callable(each)})
-    rows = [ids[:192] for ids in tokenizer(texts)["input_ids"] if len(ids) >= 48][:PAIRS]
+    rows = [ids[:192] for ids in tokenizer(texts)["input_ids"] if len(ids) >= 48][:count]
     parts = [tokenizer.batch_decode([ids[: 2 * len(ids) // 3], ids[2 * len(ids) // 3 :]]) for ids in rows]
     return [{"prompt": start, "chosen": end, "rejected": parts[i - 1][1]} for i, (start, end) in enumerate(parts)]
 

@@ -31,7 +31,9 @@ from .text import (
     encode_prompt,
     expand_chat,
     is_chat,
+    target_ids,
     template_options,
+    token_ids,
     with_standard_chats,
 )
 
@@ -135,7 +137,7 @@ class EncoderDecoderCollator:
         if (tokenizer := tokenizer_of(self.tokenizer)) is None:
             raise DataError("The sources are text, so pass a tokenizer as processing_class.")
         if isinstance(source, str):
-            ids = tokenizer(source, verbose=False)["input_ids"]
+            ids = token_ids(tokenizer, source)
         else:
             ids = encode_prompt(self.tokenizer, source, **template_options(row))
         return _unpadded({name: row[name] for name in row if name != "attention_mask"} | {"input_ids": ids}), False
@@ -200,9 +202,8 @@ class EncoderDecoderCollator:
     def _target(self, text: str) -> Tensor:
         if (tokenizer := self._target_tokenizer) is None:
             raise DataError("The targets are text, so pass a tokenizer as processing_class or target_tokenizer.")
-        ids = list(tokenizer(text_target=text, verbose=False)["input_ids"])
         eos = tokenizer.eos_token_id if self.eos_token_id is None else self.eos_token_id
-        return torch.tensor(ids if eos is None or ids[-1:] == [eos] else [*ids, eos], dtype=torch.long)
+        return torch.tensor(target_ids(tokenizer, text, eos), dtype=torch.long)
 
     def _opens_with_start(self, labels: Any) -> bool:
         start, tokenizer = self.decoder_start_token_id, self._target_tokenizer

@@ -20,6 +20,7 @@ from .text import (
     expand_prompt,
     is_chat,
     render_chat,
+    starts_with_bos,
     template_options,
     token_ids,
     with_standard_chats,
@@ -64,6 +65,8 @@ def encode_slotted(processing_class: Any, row: Mapping[str, Any], reads_media: b
     if chat:
         text = _render(processing_class, media.chat, row, add_generation_prompt=True)
         bos = bos if adds_special_tokens(processing_class, text) else []
+    if bos and starts_with_bos(tokenizer, text):
+        bos = bos[1:]
     pieces, names = split_at_markers(text)
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise RowError(

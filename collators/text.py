@@ -132,7 +132,7 @@ def render_chat(processing_class: Any, messages: Chat, **options: Any) -> str:
 
 def adds_special_tokens(processing_class: Any, chat_text: str) -> bool:
     """Whether `apply_chat_template` would. A processor's template may leave the BOS to the tokenizer."""
-    return _has_own_template(processing_class) and not _starts_with_bos(processing_class.tokenizer, chat_text)
+    return _has_own_template(processing_class) and not starts_with_bos(processing_class.tokenizer, chat_text)
 
 
 def chat_ids(processing_class: Any, text: str) -> list[int]:
@@ -147,7 +147,7 @@ def expand_chat(media: Media, **options: Any) -> Processed:
 def expand_prompt(media: Media, prompt: str) -> Processed:
     """`encode_prompt` for a text with images or sounds."""
     tokenizer, text = media.processor.tokenizer, media.placed_in(prompt)
-    processed = media.expand(text, add_special_tokens=not _starts_with_bos(tokenizer, text))
+    processed = media.expand(text, add_special_tokens=not starts_with_bos(tokenizer, text))
     return processed.first(-1) if _has_added_eos(tokenizer, processed.ids, text) else processed
 
 
@@ -178,8 +178,43 @@ def aligned(processor: Any, plain: Tokens, ids: list[int]) -> list[bool]:
 
 
 def token_ids(tokenizer: Any, text: str, add_special_tokens: bool = True) -> list[int]:
+    """The text's tokens, with those special ones that the tokenizer adds and the text doesn't hold already."""
+    return _added_once(tokenizer, text=text, add_special_tokens=add_special_tokens)[0]
+
+
+def target_ids(tokenizer: Any, text: str, eos: int | None) -> list[int]:
+    """The same for a decoder's target, which has one EOS. mBART's is followed by the code of its language."""
+    ids, closing = _added_once(tokenizer, text_target=text)
+    return ids if eos is None or eos in ids[-max(closing, 1) :] else [*ids, eos]
+
+
+def without_second_bos(tokenizer: Any, text: str, ids: list[int]) -> list[int]:
+    """The `ids` that other code has made of `text`, without a BOS that was added to the text's own."""
+    return ids[1:] if starts_with_bos(tokenizer, text) and ids[1:] == token_ids(tokenizer, text) else ids
+
+
+def without_special_tokens(tokenizer: Any, text: str) -> str:
+    """The text without those tokens at its ends that the tokenizer is going to add."""
+    if not text.startswith(special := tuple(tokenizer.all_special_tokens)) and not text.endswith(special):
+        return text
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    tokens, is_added = tokenizer.convert_ids_to_tokens(encoded["input_ids"]), encoded["special_tokens_mask"]
+    opening, closing = tokens[: is_added.index(0)], tokens[len(tokens) - is_added[::-1].index(0) :]
+    return text.removeprefix("".join(opening)).removesuffix("".join(closing))
+
+
+def _added_once(tokenizer: Any, **arguments: Any) -> tuple[list[int], int]:
+    """The tokens, and how many special ones the tokenizer closes a text with."""
     # Long rows are cut and counted later, so the tokenizer needn't warn of them.
-    return list(tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+    encoded = tokenizer(**arguments, return_special_tokens_mask=True, verbose=False)
+    ids, is_added = list(encoded["input_ids"]), list(encoded["special_tokens_mask"])
+    if all(is_added):
+        return ids, len(ids)
+    start, stop = is_added.index(0), len(ids) - is_added[::-1].index(0)
+    opening, own, closing = ids[:start], ids[start:stop], ids[stop:]
+    has_opening = next(n for n in range(len(opening), -1, -1) if own[:n] == opening[:n])
+    has_closing = next(n for n in range(len(closing), -1, -1) if own[len(own) - n :] == closing[:n])
+    return opening + own[has_opening:] + closing[has_closing:], len(closing)
 
 
 def _with_one_eos(tokenizer: Any, ids: list[int]) -> list[int]:
@@ -193,7 +228,7 @@ def _has_added_eos(tokenizer: Any, ids: list[int], text: str) -> bool:
     return ids[-1:] == [tokenizer.eos_token_id] and not text.endswith(tokenizer.eos_token)
 
 
-def _starts_with_bos(tokenizer: Any, text: str) -> bool:
+def starts_with_bos(tokenizer: Any, text: str) -> bool:
     return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
 
 

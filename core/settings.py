@@ -1,4 +1,4 @@
-"""Settings of our own beside upstream's, and how a trainer reads them from plain arguments."""
+"""Settings and state of our own beside upstream's, and how a trainer reads the settings from plain arguments."""
 
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
@@ -18,6 +18,10 @@ class SafetySettings:
     run_checks: bool = setting(True, "Check the model, the data and the first steps for mistakes that train nothing.")
     keep_frozen_in_eval: bool = setting(True, "Keep fully frozen submodules in eval mode during training.")
     max_skipped_steps: int = setting(5, "Stop after this many steps in a row with a NaN or infinite gradient.")
+
+    def __post_init__(self) -> None:
+        self.chose_direction = getattr(self, "greater_is_better", None) is not None
+        super().__post_init__()  # type: ignore[misc]
 
 
 def fused_kernels_setting() -> Any:
@@ -45,3 +49,20 @@ class _View:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._args if hasattr(self._args, name) else self._defaults, name)
+
+
+class OwnState(Generic[Arguments_co]):
+    """A descriptor that gives each instance one object of the class `kind`, made when it is first read.
+
+    A trainer keeps all its state there, so that a subclass may use any other name.
+    """
+
+    def __init__(self, kind: type[Arguments_co]) -> None:
+        self._kind = kind
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Arguments_co:
+        state = self._kind()
+        return state if instance is None else vars(instance).setdefault(self._name, state)

@@ -27,19 +27,26 @@ def by_name(init: Callable[..., None], *args: Any, **kwargs: Any) -> dict[str, A
 
 
 def overrides(instance: object, name: str) -> bool:
-    """Whether the user's code, rather than ours, provides the method `name` of `instance`."""
+    """Whether the user's code, rather than ours or `Trainer`'s, provides the method `name` of `instance`."""
     method = getattr(instance, name)
+    method = getattr(method, "around", method)
     function = getattr(method, "__func__", method)
-    ours = (cls for cls in type(instance).__mro__ if cls.__module__.startswith("trainersmith."))
+    ours = (
+        cls for cls in type(instance).__mro__ if cls.__module__.startswith(("trainersmith.", "transformers.trainer"))
+    )
     return not any(vars(cls).get(name) is function for cls in ours)
 
 
-def tolerating(method: Callable[..., Any], name: str, position: int) -> Callable[..., Any]:
-    """`method`, made to ignore a last argument that it was written without. `position` counts from `self`."""
+def tolerating(method: Callable[..., Any], name: str, position: int | None) -> Callable[..., Any]:
+    """`method`, made to ignore a last argument that it was written without. `position` counts from `self`.
+
+    Without a position, the argument is passed by name.
+    """
     if not inspect.isfunction(method):
         return method
     parameters = inspect.signature(method, follow_wrapped=False).parameters.values()
-    if len(parameters) > position or any(p.kind is p.VAR_KEYWORD for p in parameters):
+    takes_it = any(p.name == name for p in parameters) if position is None else len(parameters) > position
+    if takes_it or any(p.kind is p.VAR_KEYWORD for p in parameters):
         return method
     stop = None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else position
 

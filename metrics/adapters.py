@@ -28,6 +28,11 @@ class MetricSet:
     def __bool__(self) -> bool:
         return bool(self._metrics)
 
+    def lower_is_better(self) -> list[str]:
+        """The names of the torchmetrics objects that say so of themselves."""
+        own = [(label, each) for label, each in self._metrics if isinstance(each, _TorchMetric)]
+        return [label or each.name for label, each in own if each.metric.higher_is_better is False]
+
     def reset(self) -> None:
         for _, metric in self._metrics:
             metric.reset()
@@ -51,6 +56,7 @@ class MetricSet:
 class _TorchMetric:
     def __init__(self, metric: Any) -> None:
         self.metric = metric.clone()
+        self.name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(metric).__name__).lower()
         # Every process is fed the rows of all, so the metric's own sync would count them again.
         self.metric.sync_on_compute = self.metric._to_sync = False
 
@@ -64,8 +70,7 @@ class _TorchMetric:
 
     def compute(self) -> Mapping[str, Any]:
         result = self.metric.compute()
-        name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", type(self.metric).__name__).lower()
-        return result if isinstance(result, Mapping) else {name: result}
+        return result if isinstance(result, Mapping) else {self.name: result}
 
 
 class _EvaluateModule:

@@ -264,7 +264,11 @@ class TaskTrainer:
             # `Trainer` sends the same event for a step of prediction as for a step of evaluation.
             if (evaluation_only := trainer.pop_callback(EvaluationOnly)) is not None:
                 stack.callback(trainer.add_callback, evaluation_only)
-            result = self._recipe.predict(trainer, rows, **(settings.predict_kwargs | kwargs))
+            # `generate` prefers `max_new_tokens`, which must not outvote a `max_length` that is given here.
+            usual = {
+                k: v for k, v in settings.predict_kwargs.items() if k != "max_new_tokens" or "max_length" not in kwargs
+            }
+            result = self._recipe.predict(trainer, rows, **(usual | kwargs))
         result = result if ids is None else {"ids": ids, **result}
         if file is not None and trainer.is_world_process_zero():
             write_results(file, input_data if isinstance(input_data, datasets.Dataset) else given, result)

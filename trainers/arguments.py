@@ -20,6 +20,8 @@ class LossArguments(SafetySettings, TrainingArguments):
     loss_reduction: str | None = setting(
         None, "What the model's own loss is: a mean by 'token', 'next_token' or 'example', or a 'sum'.", kw_only=True
     )
+    fast_path: bool = setting(True, "Skip padding and chunk the head, where that gives the same result.", kw_only=True)
+    fused_kernels: bool = fused_kernels_setting()
     eval_with_ema: bool = setting(True, "With ema_decay, evaluate and predict with the average.", kw_only=True)
 
 
@@ -28,8 +30,6 @@ class LanguageArguments(LossArguments):
     """The settings of every language-model trainer. Those for generation are named as in `Seq2SeqTrainingArguments`."""
 
     max_length: int | None = setting(None, "Cut longer rows to this many tokens. By default, the model's context.")
-    fast_path: bool = setting(True, "Skip padding and chunk the head, where that computes the same function.")
-    fused_kernels: bool = fused_kernels_setting()
     predict_with_generate: bool = setting(False, "Give the metrics generated tokens instead of logits.")
     generation_max_length: int | None = setting(None, "The most new tokens to generate. By default, 64.")
     generation_num_beams: int | None = setting(None, "The number of beams. By default, decoding is greedy.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ from ..core.checkpoints.weights import load_weights
 from ..core.loading.frames import as_rows
 from ..core.model.forward import own_module
 from ..core.objective.evaluation import Evaluation, Request
-from ..core.settings import ArgsWithDefaults, setting
+from ..core.settings import ArgsWithDefaults, OwnState, setting
 from ..core.signatures import extends, overrides
 from ..core.upstream.engine import unwrap
 from ..core.upstream.models import loaded_from
@@ -43,7 +44,7 @@ from ..models.autoencoders import VariationalAutoencoder
 from ..models.boundary.randomness import seeded
 from .arguments import LossArguments
 from .hooked import Collator
-from .loss import LossTrainer
+from .loss import LossState, LossTrainer
 
 # A `training_args.bin` of format version 1 names this module as the home of `AutoencoderArguments`.
 sys.modules[f"{__name__}.arguments"] = sys.modules[__name__]
@@ -74,6 +75,17 @@ class AutoencoderArguments(LossArguments):
     false_alarm_rate: float | None = setting(None, "The share of normal rows to flag: 0.01 for a table, otherwise 0.")
 
 
+@dataclass
+class AutoencoderState(LossState):
+    run: Run = field(default_factory=partial(Run, None))
+    noise: Noise | None = None
+    idle_steps: IdleStepCounter = field(default_factory=IdleStepCounter)
+    picture: Picture = field(default_factory=partial(Picture, 0, "eval"))
+    known_parts: tuple[Any, Reconstructor] | None = None
+    pixels: Any = None
+    last_evaluation: Any = None
+
+
 class AutoencoderTrainer(LossTrainer):
     """A `Trainer` for autoencoders, which needs no labels.
 
@@ -85,14 +97,14 @@ class AutoencoderTrainer(LossTrainer):
     """
 
     _settings = ArgsWithDefaults(AutoencoderArguments)
+    _ours = OwnState(AutoencoderState)
+    _lower_is_better = ("mse", "mae", "negative_elbo", "nll", "l0", "dead_latent_share")
 
     @extends(LossTrainer.__init__)
     def __init__(self, *args: Any, noise: Noise | str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         settings = self._settings
-        self._noise = noise_function(noise or settings.noise, settings.noise_level, settings.noise_patch_size)
-        self._idle_steps, self._picture = IdleStepCounter(), Picture(0, "eval")
-        self._known_parts: tuple[Any, Reconstructor] | None = None
+        self._ours.noise = noise_function(noise or settings.noise, settings.noise_level, settings.noise_patch_size)
         self.processing_class = as_processor(self.processing_class)
         self._open(loaded_from(own_module(self.model)))
 
@@ -116,7 +128,9 @@ class AutoencoderTrainer(LossTrainer):
         Uneven sequences give a list. A table gives a DataFrame, in its own units and categories.
         """
         data = as_rows(data)
-        return self._run.in_data_units(self._inference(data).reconstruct(data), is_table(data, self._parts.settings))
+        return self._ours.run.in_data_units(
+            self._inference(data).reconstruct(data), is_table(data, self._parts.settings)
+        )
 
     def reconstruction_error(self, data: Any) -> Tensor:
         """Each row's mean squared error. No noise is added. A table's is that of its scaled values."""
@@ -131,7 +145,7 @@ class AutoencoderTrainer(LossTrainer):
         """
         data = as_rows(data)
         scores, ids = self._inference(data).scores(data), row_ids(data, self._parts.settings.id_column)
-        return report(scores, self._run.threshold(self._parts.settings), self._run.table, ids)
+        return report(scores, self._ours.run.threshold(self._parts.settings), self._ours.run.table, ids)
 
     def sample(
         self, num_samples: int, *, data: Any = None, seed: int | None = None, conditions: Batch | None = None
@@ -149,7 +163,7 @@ class AutoencoderTrainer(LossTrainer):
         """
         if data is None and not isinstance(self._parts.module, VariationalAutoencoder):
             data = self._first_eval_dataset if self.train_dataset is None else self.train_dataset
-        return self._run.in_data_units(self._inference(data).sample(num_samples, data, seed, conditions or {}))
+        return self._ours.run.in_data_units(self._inference(data).sample(num_samples, data, seed, conditions or {}))
 
     def interpolate(
         self, start: Any, end: Any, steps: int = 8, *, conditions: Batch | None = None
@@ -160,22 +174,25 @@ class AutoencoderTrainer(LossTrainer):
         """
         rows = [dict(row) if isinstance(row, pd.Series) else row for row in (start, end)]
         points = self._inference(rows).interpolate(rows, self.encode(rows), steps, conditions or {})
-        return self._run.in_data_units(points)
+        return self._ours.run.in_data_units(points)
 
     def _inference(self, data: Any = None) -> Inference:
         self._meet(as_rows(data))
         model = self.model_wrapped if self._is_sharded else self.model
         calls = self.run_model, self.data_collator, self._to_device
-        return Inference(model, self._parts, *calls, self.accelerator, self._run.description)
+        return Inference(model, self._parts, *calls, self.accelerator, self._ours.run.description)
 
     @property
     def _parts(self) -> Reconstructor:
         # Building this is slow enough to show in a small model's step, so it is kept until its inputs change.
-        module, run = own_module(self.model), self._run
-        key = module, self.loss, self._settings.output_activation, run, run.description.kl_weight
-        if self._known_parts is None or self._known_parts[0] != key:
-            self._known_parts = key, Reconstructor(module, self.loss, run.settings(self._settings), run.description)
-        return self._known_parts[1]
+        module, run = own_module(self.model), self._ours.run
+        key = module, self._given_loss(), self._settings.output_activation, run, run.description.kl_weight
+        if self._ours.known_parts is None or self._ours.known_parts[0] != key:
+            self._ours.known_parts = (
+                key,
+                Reconstructor(module, self._given_loss(), run.settings(self._settings), run.description),
+            )
+        return self._ours.known_parts[1]
 
     # ---- What a run knows about its data ----
 
@@ -187,7 +204,7 @@ class AutoencoderTrainer(LossTrainer):
         super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save:
             folder = Path(output_dir or str(self.args.output_dir))
-            self._run.save(folder, self._parts, self.data_collator, self.processing_class)
+            self._ours.run.save(folder, self._parts, self.data_collator, self.processing_class)
 
     def load_model(self, folder: str | os.PathLike[str]) -> None:
         """Load the weights in a checkpoint or a `save_model` folder, and treat data as that run did.
@@ -198,9 +215,9 @@ class AutoencoderTrainer(LossTrainer):
         self._open(Path(folder))
 
     def _open(self, folder: Path | None) -> None:
-        self._run = Run(folder)
+        self._ours.run = Run(folder)
         if folder is not None and self.processing_class is None:
-            self.processing_class = load_processor(self._run.description.processor, folder)
+            self.processing_class = load_processor(self._ours.run.description.processor, folder)
         self._fit_collator()
 
     def _before_run(self, resumed_from: Path | None) -> None:
@@ -208,22 +225,24 @@ class AutoencoderTrainer(LossTrainer):
             self._open(resumed_from)
         module = self._parts.module
         self._rows_for_threshold()  # Labels that are unclear stop the run now, and not at its first checkpoint.
-        if self._run.is_new and isinstance(module, VariationalAutoencoder) and not self._has_own_terms():
+        if self._ours.run.is_new and isinstance(module, VariationalAutoencoder) and not self._has_own_terms():
             weight = kl_weight_for(self._inference(), self._normal_rows, module.config.samples_per_latent)
-            self._run.description.kl_weight = weight
+            self._ours.run.description.kl_weight = weight
 
     def _meet(self, rows: Any) -> None:
         # A collator of the user's own gets the rows as they are.
         is_ours = isinstance(self.data_collator, AutoencoderCollator)
-        if is_ours and self._run.meet(self.train_dataset, rows, self._parts):
+        if is_ours and self._ours.run.meet(self.train_dataset, rows, self._parts):
             self._fit_collator()
 
     def _fit_collator(self) -> None:
-        self._known_parts = None
+        self._ours.known_parts = None
         parts, processor = self._parts, self.processing_class
         if isinstance(collator := self.data_collator, AutoencoderCollator):
-            self.data_collator = fitted_collator(collator, parts.module, parts.settings, processor, self._run.table)
-        self._pixels = pixel_scale(self.data_collator, parts.settings, processor)
+            self.data_collator = fitted_collator(
+                collator, parts.module, parts.settings, processor, self._ours.run.table
+            )
+        self._ours.pixels = pixel_scale(self.data_collator, parts.settings, processor)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`. Then it fits the anomaly threshold, and warns if the model has learnt nothing."""
@@ -234,15 +253,15 @@ class AutoencoderTrainer(LossTrainer):
         return output
 
     def _fit_threshold(self) -> None:
-        self._run.fit_threshold(self._inference(), self._rows_for_threshold())
+        self._ours.run.fit_threshold(self._inference(), self._rows_for_threshold())
 
     def _rows_for_threshold(self) -> Any:
         self._meet(None)
-        return self._run.rows_for_threshold(self.train_dataset, self._first_eval_dataset, self._parts)
+        return self._ours.run.rows_for_threshold(self.train_dataset, self._first_eval_dataset, self._parts)
 
     @property
     def _normal_rows(self) -> Any:
-        return self._run.normal_rows(self.train_dataset, self._parts)
+        return self._ours.run.normal_rows(self.train_dataset, self._parts)
 
     @property
     def _first_eval_dataset(self) -> Any:
@@ -257,8 +276,8 @@ class AutoencoderTrainer(LossTrainer):
         self._meet(dataset)
         if not training:
             return dataset
-        rows = self._run.normal_rows(dataset, self._parts)
-        return self._run.without_held_out(rows, self._parts.settings) if self.eval_dataset is None else rows
+        rows = self._ours.run.normal_rows(dataset, self._parts)
+        return self._ours.run.without_held_out(rows, self._parts.settings) if self.eval_dataset is None else rows
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
         cache_bytes = int(self._settings.decoded_cache_mb * 2**20) if training else 0
@@ -271,11 +290,22 @@ class AutoencoderTrainer(LossTrainer):
         if self.args.remove_unused_columns and not self._reads_all_columns():
             # A `compute_loss` written for `Trainer` calls `model(**inputs)`.
             narrow = inputs.only_arguments(batch, self.label_names)
-            batch = narrow if self._evaluation is None else with_labels(narrow, batch, self._parts.settings.label_names)
-        return batch if self._noise is None else awaiting_noise(batch)
+            batch = (
+                narrow
+                if self._ours.evaluation is None
+                else with_labels(narrow, batch, self._parts.settings.label_names)
+            )
+        return batch if self._ours.noise is None else awaiting_noise(batch)
+
+    def _hands_over_collated(self) -> bool:
+        return self._ours.noise is None and super()._hands_over_collated()
+
+    @property
+    def _fast_paths(self) -> None:
+        return None
 
     def _after_transfer(self, batch: Any) -> Any:
-        return batch if self._noise is None else with_noise(self._noise, batch, self._parts.inputs)
+        return batch if self._ours.noise is None else with_noise(self._ours.noise, batch, self._parts.inputs)
 
     # ---- The loss ----
 
@@ -290,15 +320,17 @@ class AutoencoderTrainer(LossTrainer):
 
     def _outputs_and_terms(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
         batch.update(self._parts.for_loss(batch))
-        trains = self._evaluation is None and torch.is_grad_enabled()
-        if self._step is None or not trains or not self._parts.sparse_parts:
+        trains = self._ours.evaluation is None and torch.is_grad_enabled()
+        if self._ours.step is None or not trains or not self._parts.sparse_parts:
             return super()._outputs_and_terms(model, batch)
-        with self._idle_steps.watching(self._parts.sparse_parts, batch, self._step.counts_now(self.accelerator)):
+        with self._ours.idle_steps.watching(
+            self._parts.sparse_parts, batch, self._ours.step.counts_now(self.accelerator)
+        ):
             return super()._outputs_and_terms(model, batch)
 
     def _end_step(self, skipped: bool) -> None:
         super()._end_step(skipped)
-        self._idle_steps.end_step(skipped)
+        self._ours.idle_steps.end_step(skipped)
 
     # ---- Evaluation ----
 
@@ -312,7 +344,9 @@ class AutoencoderTrainer(LossTrainer):
         with seeded(self.args.seed, self.args.device):
             metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
         # Only now has TensorBoard's callback opened its writer for certain.
-        self._picture.publish(Path(self.args.output_dir or ""), self.state.global_step, self.callback_handler.callbacks)
+        self._ours.picture.publish(
+            Path(self.args.output_dir or ""), self.state.global_step, self.callback_handler.callbacks
+        )
         return metrics
 
     def predict(
@@ -321,11 +355,11 @@ class AutoencoderTrainer(LossTrainer):
         """As in `Trainer`, but seeded. The predictions are the reconstructions, and the labels are the targets."""
         with seeded(self.args.seed, self.args.device):
             output = super().predict(test_dataset, ignore_keys, metric_key_prefix)
-        return with_time_last(output) if self._last_evaluation.has_signals else output
+        return with_time_last(output) if self._ours.last_evaluation.has_signals else output
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """As in `Trainer`, with the reconstructions as predictions and the targets as labels."""
-        evaluation = self._evaluation
+        evaluation = self._ours.evaluation
         with evaluation.watching_latents() if isinstance(evaluation, ReconstructionEvaluation) else nullcontext():
             result = super().prediction_step(model, inputs, *args, **kwargs)
         if "inputs" in self.args.include_for_metrics:
@@ -337,9 +371,12 @@ class AutoencoderTrainer(LossTrainer):
 
     def _new_evaluation(self, request: Request) -> Evaluation:
         draws = not request.is_prediction and self.is_world_process_zero()
-        self._picture = Picture(self._settings.num_pictured if draws else 0, request.prefix)
-        detects = self._run.table is not None or self._parts.settings.normal_label is not None
-        inference, run, settings = self._inference(), self._run, self._parts.settings
+        self._ours.picture = Picture(self._settings.num_pictured if draws else 0, request.prefix)
+        detects = self._ours.run.table is not None or self._parts.settings.normal_label is not None
+        inference, run, settings = self._inference(), self._ours.run, self._parts.settings
         score = (lambda batch: run.judged(inference.score_batch(batch), settings)) if detects else None
-        self._last_evaluation = ReconstructionEvaluation(request, self._parts, self._pixels, self._picture, score)
-        return self._last_evaluation
+        self._ours.last_evaluation = ReconstructionEvaluation(
+            request, self._parts, self._ours.pixels, self._ours.picture, score
+        )
+        evaluation: Evaluation = self._ours.last_evaluation
+        return evaluation

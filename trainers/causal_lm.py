@@ -1,29 +1,26 @@
 """The trainer for decoder-only language models."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
+from transformers.trainer_utils import PredictionOutput
 
 from ..collators.columns import SIZES
-from ..core.fast.paths import FastPaths
-from ..core.fast.report import Status
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.prompting.media import with_sizes
-from ..core.scoring.scorer import Scorer
-from ..core.sequences.base import WEIGHT_COLUMNS, Collator, TokenFormat, new_scorer
+from ..core.scoring.outputs import TokenOutputs
+from ..core.scoring.pairs import PairOutputs
+from ..core.sequences.base import WEIGHT_COLUMNS, Collator, TokenFormat
 from ..core.sequences.causal import CausalFormat
 from ..core.sequences.evaluation import TokenEvaluation
 from ..core.settings import ArgsWithDefaults
+from ..core.upstream.engine import unwrap
 from ..losses.base import Batch
-from ..losses.term import IGNORE_INDEX, Terms
+from ..losses.term import Term, Terms
 from .arguments import LanguageArguments
 from .loss import LossTrainer
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -42,10 +39,14 @@ class CausalLMTrainer(LossTrainer):
     _settings = ArgsWithDefaults[LanguageArguments](CausalLMArguments)
     _token_labels: ClassVar[Literal["required", "optional"]] = "required"
     _extra_columns = WEIGHT_COLUMNS
+    _lower_is_better = ("perplexity",)
 
     def run_model(self, model: nn.Module, batch: Batch) -> Any:
         """Score `batch["labels"]`. The result has `log_probs`, `entropy`, `logsumexp`, `map_logits` and `logits`."""
-        return self._format.score(model, batch, check=self._checks_next_batch)
+        if batch.get("fused_lm_head") is True:
+            # TRL's trainers ask for a head of their own, which returns a loss and no logits.
+            return super().run_model(model, batch)
+        return self._token_format.score(model, batch, self._ours.checks_next_batch, not self._has_own_terms())
 
     def generate(self, prompts: Sequence[Any], **generation_kwargs: Any) -> list[str]:
         """The new text for each prompt, in batches of the evaluation batch size.
@@ -54,47 +55,79 @@ class CausalLMTrainer(LossTrainer):
             prompts: Strings, chats, or rows like the data set's.
             **generation_kwargs: As for the model's `generate`. By default, up to 64 tokens are decoded greedily.
         """
-        return self._format.generate(prompts, self._to_device, generation_kwargs)
+        return self._token_format.generate(prompts, self._to_device, generation_kwargs)
 
-    def fast_path_report(self) -> dict[str, Status]:
-        """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
-        return dict(self._scorer.paths.report.statuses)
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **gen_kwargs: Any,
+    ) -> dict[str, float]:
+        """As in `Seq2SeqTrainer`: with `predict_with_generate`, `gen_kwargs` are for `generate`."""
+        with self._generating_with(gen_kwargs):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+
+    def predict(
+        self,
+        test_dataset: Any,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        **gen_kwargs: Any,
+    ) -> PredictionOutput:
+        """As in `Seq2SeqTrainer`: with `predict_with_generate`, `gen_kwargs` are for `generate`."""
+        with self._generating_with(gen_kwargs):
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+        **gen_kwargs: Any,
+    ) -> tuple[Any, Any, Any]:
+        """As in `Seq2SeqTrainer`."""
+        with self._generating_with(gen_kwargs):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
     @property
-    def _format(self) -> TokenFormat:
+    def _token_format(self) -> TokenFormat:
         return CausalFormat(*self._format_parts())
 
     def _format_parts(self) -> tuple[Any, Any, Any, Any, Any, Any]:
         return self.model, self.processing_class, self.data_collator, self._settings, self.accelerator, self._scorer
 
-    @cached_property
-    def _scorer(self) -> Scorer:
-        return new_scorer(self._settings, self._is_sharded)
-
-    @property
-    def _fast_paths(self) -> FastPaths:
-        return self._scorer.paths
-
     def _default_collator(self) -> Collator:
-        return self._format.default_collator()
+        return self._token_format.default_collator()
 
     def _real_rows(self, loaded: Any, training: bool) -> tuple[Batch, bool]:
-        return super()._real_rows(with_sizes(loaded, self.model), training)
+        return super()._real_rows(with_sizes(loaded, self.model) if isinstance(loaded, Mapping) else loaded, training)
 
     def _complete_batch(self, batch: Any) -> Batch:
-        completed = self._format.complete(batch)
+        completed = self._token_format.complete(batch)
         # A `compute_loss` written for `Trainer` hands every column to the model.
         return {name: value for name, value in completed.items() if name != SIZES or self._reads_all_columns()}
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
-        if self._checks_next_batch and isinstance(own := getattr(outputs, "loss", None), Tensor):
-            nll = -outputs.log_probs.sum() / (batch["labels"] != IGNORE_INDEX).sum()
-            if outputs.aux_loss is None and ((own.mean() - nll).abs() > 0.01 * nll):
-                logger.warning(
-                    "The model returns a loss that isn't the NLL, but CausalLMTrainer trains on the NLL. To train on "
-                    "the model's own, pass loss=lambda outputs, batch: outputs.loss."
-                )
-        return self._format.default_terms(outputs, batch)
+        if not isinstance(outputs, TokenOutputs | PairOutputs) and batch.get("fused_lm_head") is True:
+            return super()._default_terms(outputs, batch)
+        if (
+            isinstance(getattr(outputs, "loss", None), Tensor)
+            and "input_ids" in batch
+            and self._token_labels == "required"
+        ):
+            self._learn_reduction(unwrap(self.model), batch)
+            if self._ours.reduction.found in ("example", "sum"):
+                own: Any = super()._default_terms({"loss": outputs.loss}, batch)
+                return {"nll": Term(-outputs.log_probs, "token", 0), "model": own}
+        return self._token_format.default_terms(outputs, batch)
 
     def _new_evaluation(self, request: Request) -> Evaluation:
-        return TokenEvaluation(request, self._format, self.state.global_step, self._token_labels == "required")
+        return TokenEvaluation(
+            request,
+            self._token_format,
+            self.state.global_step,
+            self._token_labels == "required",
+            self._generation_options,
+        )

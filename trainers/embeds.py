@@ -74,7 +74,7 @@ class EmbedsTrainer(CausalLMTrainer):
         return PromptEmbedder(self.model, self.embed_prompt, overrides(self, "embed_prompt"), self.accelerator)
 
     @property
-    def _format(self) -> EmbedsFormat:
+    def _token_format(self) -> EmbedsFormat:
         return EmbedsFormat(*self._format_parts(), self._embedder)
 
     def _reads_all_columns(self) -> bool:

@@ -62,7 +62,7 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
                 raise ModelError("ref_model needs a prompt encoder too. Pass PromptedLM(reference_lm, its_encoder).")
             ref_model = PromptedLM(ref_model)
         super().__init__(**given, **own, ref_model=ref_model)
-        self._collator = self._embedder.collator(self.processing_class)
+        self._ours.collator = self._embedder.collator(self.processing_class)
 
     def embed_prompt(self, model: PromptedLM, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """The prompts of a batch as `(inputs_embeds, attention_mask)`. Override it as in `EmbedsTrainer`."""
@@ -82,7 +82,8 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
         rows = [{name: value for name, value in row.items() if name not in ("completion", ROW_NUMBER)} for row in rows]
         if options := dict(cast(Any, self.chat_template_kwargs)):
             rows = [row | {"chat_template_kwargs": options | template_options(row)} for row in rows]
-        return self._collator(rows)
+        batch: dict[str, Any] = self._ours.collator(rows)
+        return batch
 
     def _check_rows(self, rows: list[Any]) -> None:
         self._embedder.check_batch(self._to_device(self._collate(rows)))

@@ -2,29 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from transformers.trainer_utils import PredictionOutput
 
-from ..core.fast.paths import FastPaths
-from ..core.fast.report import Status
 from ..core.model.forward import forward_parameters
 from ..core.objective.evaluation import Evaluation, Request
-from ..core.scoring.scorer import Scorer
-from ..core.sequences.base import WEIGHT_COLUMNS, Collator, new_scorer
+from ..core.sequences.base import WEIGHT_COLUMNS, Collator
 from ..core.sequences.encoder_cache import EncoderCache
 from ..core.sequences.encoder_decoder import EncoderDecoderFormat
 from ..core.sequences.evaluation import TokenEvaluation
-from ..core.settings import ArgsWithDefaults, setting
+from ..core.settings import ArgsWithDefaults, OwnState, setting
 from ..core.signatures import extends, overrides
 from ..core.upstream.engine import unwrap
 from ..errors import ModelError, SettingError
 from ..losses.base import Batch
 from ..losses.term import Terms
 from .arguments import LanguageArguments
-from .loss import LossTrainer
+from .loss import LossState, LossTrainer
 
 
 @dataclass
@@ -36,6 +33,11 @@ class EncoderDecoderArguments(LanguageArguments):
     decoder_start_token_id: int | None = setting(None, "The decoder's first input, where no config gives it.")
     decoder_eos_token_id: int | None = setting(None, "The token that ends a target, where no tokenizer gives it.")
     encoder_cache_gb: float = setting(0.0, "Keep this much of a frozen encoder's outputs, so later epochs skip it.")
+
+
+@dataclass
+class EncoderDecoderState(LossState):
+    encoder_cache: EncoderCache | None = None
 
 
 class EncoderDecoderTrainer(LossTrainer):
@@ -51,7 +53,8 @@ class EncoderDecoderTrainer(LossTrainer):
     _settings = ArgsWithDefaults(EncoderDecoderArguments)
     _token_labels = "required"
     _extra_columns = WEIGHT_COLUMNS
-    _encoder_cache: EncoderCache | None = None
+    _lower_is_better = ("perplexity",)
+    _ours = OwnState(EncoderDecoderState)
 
     @extends(LossTrainer.__init__)
     def __init__(self, *args: Any, target_tokenizer: Any = None, **kwargs: Any) -> None:
@@ -65,13 +68,13 @@ class EncoderDecoderTrainer(LossTrainer):
             )
         if (budget := self._settings.encoder_cache_gb) < 0:
             raise SettingError(f"encoder_cache_gb is {budget}. Give a positive size, or 0 for no cache.")
-        if budget and (reason := self._format.why_not_cached()):
+        if budget and (reason := self._token_format.why_not_cached()):
             raise SettingError(f"encoder_cache_gb is set, but {reason}. Change that, or set encoder_cache_gb=0.")
-        self._encoder_cache = EncoderCache(int(budget * 1e9)) if budget else None
+        self._ours.encoder_cache = EncoderCache(int(budget * 1e9)) if budget else None
 
     def run_model(self, model: nn.Module, batch: Batch) -> Any:
         """Shift `batch["labels"]` into the decoder, and score them. The result is as in `CausalLMTrainer`."""
-        return self._format.score(model, batch, check=self._checks_next_batch)
+        return self._token_format.score(model, batch, self._ours.checks_next_batch, not self._has_own_terms())
 
     def generate(self, prompts: Sequence[Any], **generation_kwargs: Any) -> list[str]:
         """The target text for each source, in batches of the evaluation batch size.
@@ -80,38 +83,60 @@ class EncoderDecoderTrainer(LossTrainer):
             prompts: Strings, token ids, or rows like the data set's.
             **generation_kwargs: As for the model's `generate`. By default, up to 64 tokens are decoded greedily.
         """
-        return self._format.generate(prompts, self._to_device, generation_kwargs)
+        return self._token_format.generate(prompts, self._to_device, generation_kwargs)
 
-    def fast_path_report(self) -> dict[str, Status]:
-        """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
-        return dict(self._scorer.paths.report.statuses)
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **gen_kwargs: Any,
+    ) -> dict[str, float]:
+        """As in `Seq2SeqTrainer`: with `predict_with_generate`, `gen_kwargs` are for `generate`."""
+        with self._generating_with(gen_kwargs):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+
+    def predict(
+        self,
+        test_dataset: Any,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        **gen_kwargs: Any,
+    ) -> PredictionOutput:
+        """As in `Seq2SeqTrainer`: with `predict_with_generate`, `gen_kwargs` are for `generate`."""
+        with self._generating_with(gen_kwargs):
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+        **gen_kwargs: Any,
+    ) -> tuple[Any, Any, Any]:
+        """As in `Seq2SeqTrainer`."""
+        with self._generating_with(gen_kwargs):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
 
     @property
-    def _format(self) -> EncoderDecoderFormat:
+    def _token_format(self) -> EncoderDecoderFormat:
         parts = self.model, self.processing_class, self.data_collator, self._settings, self.accelerator, self._scorer
-        return EncoderDecoderFormat(*parts, self.target_tokenizer, self._encoder_cache)
-
-    @cached_property
-    def _scorer(self) -> Scorer:
-        return new_scorer(self._settings, self._is_sharded)
-
-    @property
-    def _fast_paths(self) -> FastPaths:
-        return self._scorer.paths
+        return EncoderDecoderFormat(*parts, self.target_tokenizer, self._ours.encoder_cache)
 
     def _default_collator(self) -> Collator:
-        return self._format.default_collator()
+        return self._token_format.default_collator()
 
     def _complete_batch(self, batch: Any) -> Batch:
-        return self._format.complete(batch)
+        return self._token_format.complete(batch)
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
-        return self._format.default_terms(outputs, batch)
+        return self._token_format.default_terms(outputs, batch)
 
     def _new_evaluation(self, request: Request) -> Evaluation:
-        return TokenEvaluation(request, self._format, self.state.global_step)
+        return TokenEvaluation(request, self._token_format, self.state.global_step, options=self._generation_options)
 
     def _save_model_files(self, folder: Path, state_dict: dict[str, Any] | None) -> dict[str, Any] | None:
-        if (tokenizer := self._format.target_tokenizer) is not None:
+        if (tokenizer := self._token_format.target_tokenizer) is not None:
             tokenizer.save_pretrained(folder / "target_tokenizer")
         return state_dict

@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,6 @@ from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 from ..core.batches import count_rows, runs_of_equal, take_rows
-from ..core.fast.paths import FastPaths
-from ..core.fast.report import Status
 from ..core.model.engines import inside_forward
 from ..core.model.forward import model_name
 from ..core.model.modes import evaluating
@@ -32,16 +30,14 @@ from ..core.rollouts.reference_state import ReferenceFile, prepare_reference
 from ..core.rollouts.rows import ROW_NUMBER, Prompts, completion_ids, left_padded_prompts
 from ..core.rollouts.scores import Rollouts, TokenScores
 from ..core.sampling.tokens import Completions, generate_tokens, with_model_defaults
-from ..core.scoring.scorer import Scorer
-from ..core.sequences.base import new_scorer
-from ..core.settings import ArgsWithDefaults, SafetySettings, fused_kernels_setting, setting
+from ..core.settings import ArgsWithDefaults, OwnState, SafetySettings, fused_kernels_setting, setting
 from ..core.signatures import by_name, extends, overrides
 from ..core.upstream.engine import unwrap
 from ..errors import DataError, SettingError
 from ..losses.base import Batch, LossFunction
 from ..losses.term import Terms
 from ..models.prompt_slots import by_slot
-from .hooked_grpo import HookedGRPOTrainer
+from .hooked_grpo import HookedGRPOTrainer, RolloutState
 
 # A `training_args.bin` of format version 1 names this module as the home of `CustomGRPOConfig`.
 sys.modules[f"{__name__}.config"] = sys.modules[__name__]
@@ -68,13 +64,29 @@ class CustomGRPOConfig(SafetySettings, GRPOConfig):
             self.bf16 = False
         if on_cpu:
             self.dataloader_pin_memory = False
-        super().__post_init__()  # type: ignore[no-untyped-call]
+        super().__post_init__()
 
 
 def _has_bf16() -> bool:
     if torch.cuda.is_available():
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(is_torch_bf16_gpu_available())
+
+
+@dataclass
+class GRPOState(RolloutState):
+    """
+    Attributes:
+        sampled: What our own `generate_completions` last drew, with its log-probabilities.
+        synced: Whether the policy is sharded while it samples, so that the processes must keep in step.
+    """
+
+    objective: PolicyObjective = field(init=False)
+    sampled: Completions = field(default_factory=lambda: Completions([]))
+    reference_file: ReferenceFile = field(default_factory=ReferenceFile)
+    collator: Any = None
+    synced: bool = False
+    reference_is_checked: bool = False
 
 
 class CustomGRPOTrainer(HookedGRPOTrainer):
@@ -94,6 +106,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     _prompt_argument = "input_ids"
     _settings = ArgsWithDefaults(CustomGRPOConfig)
+    _ours = OwnState(GRPOState)
     ref_model: Any
 
     @extends(GRPOTrainer.__init__)
@@ -125,20 +138,18 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             if getattr(config, name, False):
                 self._refuse_unless_stock(name, model, given.get("peft_config"))
 
-        self.loss = loss
+        self._take_loss(loss)
         if self._has_own_terms():
             check_cycle(config)
 
         super().__init__(**given)
-        self.compute_metrics, self._objective = compute_metrics, PolicyObjective(self.accelerator, self._settings)
+        self.compute_metrics, self._ours.objective = compute_metrics, PolicyObjective(self.accelerator, self._settings)
         if (ends := (config.generation_kwargs or {}).get("eos_token_id")) is not None:
             # Otherwise TRL would take the completions that these end for truncated ones.
             self.eos_token_ids = [ends] if isinstance(ends, int) else list(ends)
         if hasattr(self, "generation_config"):
             module = self._language_model(unwrap(self.model))
             self.generation_config.stop_strings = with_model_defaults(self.generation_config, module).stop_strings
-        self._sampled, self._synced = Completions([]), False
-        self._reference_file, self._reference_is_checked = ReferenceFile(), False
         if self.beta:
             self.ref_model, follow_policy = prepare_reference(ref_model, self.model, self.accelerator)
             if config.sync_ref_model:
@@ -157,7 +168,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         """
         module = self._language_model(model)
         inputs = model_inputs(batch, module)
-        self._sampled = generate_tokens(
+        self._ours.sampled = generate_tokens(
             module,
             inputs,
             self.generation_config,
@@ -165,11 +176,11 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             if self._settings.fast_path
             else None,
             returns_prompt=self._settings.generate_returns_prompt,
-            synced=self._synced,
+            synced=self._ours.synced,
             paths=self._scorer.paths,
             **({"tokenizer": self._text_tokenizer} if self.generation_config.stop_strings else {}),
         )
-        return [list(ids) for ids in self._sampled.ids]
+        return [list(ids) for ids in self._ours.sampled.ids]
 
     def compute_advantages(self, rewards: Tensor, batch: Mapping[str, Any]) -> Tensor:
         """The advantages, shaped like `rewards` or `(groups, samples, tokens)`. By default they are TRL's.
@@ -189,12 +200,8 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         `outputs` has `log_probs`, `old_log_probs`, `ref_log_probs`, `entropy` and `policy_loss`, each shaped like
         `batch["completion_mask"]`. `batch` also has `advantages` and the data set's columns.
         """
-        terms: Terms = outputs.loss if self.loss is None else self.loss(outputs, batch)
+        terms: Terms = outputs.loss if (loss := self._given_loss()) is None else loss(outputs, batch)
         return terms
-
-    def fast_path_report(self) -> dict[str, Status]:
-        """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
-        return dict(self._scorer.paths.report.statuses)
 
     # ---- Advantages and a loss of the user's own ----
 
@@ -205,18 +212,12 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         grouped = weighted_rewards(rewards, self.reward_weights).view(-1, size)
         return own_advantages(self.compute_advantages, grouped, scored, prompts.columns(), self.accelerator)
 
-    def _has_own_terms(self) -> bool:
-        return self.loss is not None or overrides(self, "loss_terms")
-
-    def _given_loss(self) -> object:
-        return self.loss
-
     def _own_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor | None:
         if not self._has_own_terms():
             return None
 
         def completed(scored: MicroBatch) -> dict[str, Any]:
-            return for_loss(scored, self._round.rows_of(scored)[0] if self._round else [])
+            return for_loss(scored, self._ours.round.rows_of(scored)[0] if self._ours.round else [])
 
         def score(module: nn.Module, batch: MicroBatch, logs: bool) -> PolicyOutputs:
             for_trl = {name: batch[name] for name in inputs if name in batch} | {"completion_mask": batch[SEEN]}
@@ -225,25 +226,25 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         def work(module: nn.Module) -> tuple[Tensor, None]:
             scores = partial(score, module, logs=True), partial(score, module, logs=False)
             modules = module, self._companions.loss.module
-            return self._objective(
-                self.loss_terms, scores, modules, completed(inputs), self.state, self._evaluation
+            return self._ours.objective(
+                self.loss_terms, scores, modules, completed(inputs), self.state, self._ours.evaluation
             ), None
 
-        if self._objective.step is None and self.is_in_train and self._evaluation is None:
-            self._objective.begin_step(list(map(completed, self._micro_batches_in_step())), self.state.global_step)
+        if self._ours.objective.step is None and self.is_in_train and self._ours.evaluation is None:
+            self._ours.objective.begin_step(list(map(completed, self._micro_batches_in_step())), self.state.global_step)
         # The loss may call the policy again. A sharded one is gathered for each call, and so needs no engine around it.
         loss: Tensor = (work(model) if self._is_sharded else inside_forward(model, work))[0]
         return loss
 
     def _non_finite_cause(self) -> str:
-        return step.non_finite_cause() if (step := self._objective.step) else ""
+        return step.non_finite_cause() if (step := self._ours.objective.step) else ""
 
     def _end_step(self, skipped: bool) -> None:
-        self._objective.end_step(skipped)
+        self._ours.objective.end_step(skipped)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._has_own_terms():
-            logs.update(self._objective.log.drain())
+            logs.update(self._ours.objective.log.drain())
         super().log(logs, start_time)
 
     # ---- The policy and its prompts ----
@@ -275,7 +276,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     @property
     def _conditions(self) -> Conditions | None:
-        return self._round.conditions if self._round else None
+        return self._ours.round.conditions if self._ours.round else None
 
     def _prompt_ids(self, prompts: Prompts) -> list[list[int]] | None:
         if (conditions := self._conditions) is None or not conditions.has_own_tokens:
@@ -317,19 +318,19 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             with self.accelerator.autocast():
                 return None, work(model)
 
-        with torch.no_grad(), evaluating(self.model), self._gathered_for_generation() as self._synced:
-            return (inside_forward(self.model_wrapped, run) if self._synced else run(unwrap(self.model)))[1]
+        with torch.no_grad(), evaluating(self.model), self._gathered_for_generation() as self._ours.synced:
+            return (inside_forward(self.model_wrapped, run) if self._ours.synced else run(unwrap(self.model)))[1]
 
-    def _sample(self, prompt_ids: list[list[int]], prompts: Prompts | None) -> Completions:
+    def _sample_rollouts(self, prompt_ids: list[list[int]], prompts: Prompts | None) -> Completions:
         def work(model: nn.Module) -> Any:
             batch = (prompts.columns() if prompts else {}) | self._prompt_inputs(model, prompt_ids, prompts)
             return self.generate_completions(model, batch)
 
-        self._sampled = Completions([])
+        self._ours.sampled = Completions([])
         returned = self._with_policy(work)
         ids = completion_ids(returned, len(prompt_ids), self.generation_config, prompts)
         # An override may have changed the tokens that it got from this class, or drawn its own.
-        return self._sampled if self._sampled.ids == ids else Completions(ids)
+        return self._ours.sampled if self._ours.sampled.ids == ids else Completions(ids)
 
     def _prompt_inputs(self, model: nn.Module, ids: list[list[int]], prompts: Prompts | None) -> dict[str, Tensor]:
         tokens = left_padded_prompts(model, ids, prompts, self._text_tokenizer.pad_token_id, self.args.device)
@@ -347,19 +348,11 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     # ---- Scoring ----
 
-    @cached_property
-    def _scorer(self) -> Scorer:
-        return new_scorer(self._settings, self._is_sharded)
-
-    @property
-    def _fast_paths(self) -> FastPaths:
-        return self._scorer.paths
-
-    def _score(self, model: nn.Module, sequences: Rollouts, entropy: bool, aux_loss: bool) -> TokenScores:
-        if model is self.ref_model and not self._reference_is_checked and not self._is_sharded:
-            self._reference_is_checked = True
+    def _score_rollouts(self, model: nn.Module, sequences: Rollouts, entropy: bool, aux_loss: bool) -> TokenScores:
+        if model is self.ref_model and not self._ours.reference_is_checked and not self._is_sharded:
+            self._ours.reference_is_checked = True
             with torch.enable_grad():
-                first_row = self._score(unwrap(model), next(sequences.chunks(1)), False, False)
+                first_row = self._score_rollouts(unwrap(model), next(sequences.chunks(1)), False, False)
                 check_independent(first_row.log_probs, unwrap(self.model))
 
         def work(module: nn.Module) -> tuple[tuple[Any, ...], None]:
@@ -392,9 +385,9 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     def _save_run_files(self, folder: Path) -> None:
         super()._save_run_files(folder)
-        self._reference_file.save(self.ref_model, folder, self.args, self._is_sharded)
+        self._ours.reference_file.save(self.ref_model, folder, self.args, self._is_sharded)
 
     def _begin_run(self, resumed_from: Path | None) -> None:
-        self._objective = PolicyObjective(self.accelerator, self._settings)
+        self._ours.objective = PolicyObjective(self.accelerator, self._settings)
         if resumed_from is not None:
-            self._reference_file.load(self.ref_model, resumed_from, self.args, self._is_sharded)
+            self._ours.reference_file.load(self.ref_model, resumed_from, self.args, self._is_sharded)

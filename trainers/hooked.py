@@ -4,8 +4,9 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,13 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length, unwrap_peft_model
+from transformers.trainer_utils import (
+    EvalLoopOutput,
+    TrainOutput,
+    default_compute_objective,
+    has_length,
+    unwrap_peft_model,
+)
 
 from ..core.averaging import MODEL_FOLDER
 from ..core.checkpoints import weights
@@ -27,12 +34,17 @@ from ..core.checks.model import check_registration
 from ..core.checks.rows import naming_rows
 from ..core.checks.safeguards import Safeguards
 from ..core.fast.paths import FastPaths
+from ..core.fast.report import Status
 from ..core.loading.frames import RowsAttribute, as_rows
 from ..core.model.forward import adapter_arguments
 from ..core.model.stand_ins import with_checkpointing_switch, with_transformers_config
 from ..core.objective.companions import AfterOptimizer, Companions
-from ..core.objective.side_optimizer import optimizer_like_the_models
-from ..core.settings import ArgsWithDefaults, SafetySettings
+from ..core.objective.direction import choose_direction
+from ..core.objective.late_parameters import LateParameters
+from ..core.objective.side_optimizer import optimizer_like_the_models, settle_weights
+from ..core.scoring.scorer import Scorer
+from ..core.sequences.base import new_scorer
+from ..core.settings import ArgsWithDefaults, OwnState, SafetySettings
 from ..core.signatures import by_name, extends, overrides, tolerating
 from ..core.upstream.attributes import temporarily
 from ..core.upstream.engine import is_sharded_at_load, shards_parameters, unwrap
@@ -44,8 +56,38 @@ logger = logging.getLogger(__name__)
 
 Collator = Callable[[Any], Any]
 
-# Methods that gained a last argument upstream, with its position. Most tutorials still override them without it.
-_LATER_ARGUMENTS = {"compute_loss": ("num_items_in_batch", 4), "log": ("start_time", 2), "_get_train_sampler": ("", 1)}
+# Methods that gained a last argument upstream, which most tutorials still override them without. Each has that
+# argument's position, unless upstream passes it by name.
+_LATER_ARGUMENTS = {
+    "compute_loss": ("num_items_in_batch", None),
+    "log": ("start_time", 2),
+    "_get_train_sampler": ("", 1),
+}
+
+
+@dataclass
+class RunState:
+    """
+    Attributes:
+        setting_up: Upstream reads a model's config while it sets up, in the constructor and at the start of `train`.
+        items_in_step: The `num_items_in_batch` of the running `training_step`, which decides whether it divides.
+        own_figures: The names of the evaluation figures that upstream wouldn't have reported.
+    """
+
+    loss: Any = None
+    progress: Progress = field(default_factory=Progress)
+    setting_up: ExitStack = field(default_factory=ExitStack)
+    during_step: ExitStack = field(default_factory=ExitStack)
+    safeguards: Safeguards | None = None
+    known_companions: Companions | None = None
+    late_parameters: LateParameters | None = None
+    preemption: Preemption | None = None
+    scorer: Scorer | None = None
+    staging_folder: Path | None = None
+    items_in_step: Any = None
+    own_figures: set[str] = field(default_factory=set)
+    has_users_optimizer: bool = False
+    step_was_skipped: bool = False
 
 
 class HookedTrainer(Trainer):
@@ -58,12 +100,10 @@ class HookedTrainer(Trainer):
     _extra_columns: tuple[str, ...] = ()
     """Columns to keep, although `forward` doesn't take them."""
     _signature_columns: Any
-    _safeguards: Safeguards | None = None
-    _known_companions: Companions | None = None
-    _step_was_skipped = False
-    _staging_folder: Path | None = None
-    _items_in_step: Any = None
-    """The `num_items_in_batch` that the running `training_step` has, which decides whether it divides the loss."""
+    _ours = OwnState(RunState)
+    _lower_is_better: tuple[str, ...] = ()
+    """The built-in figures that fall as a model improves, besides the losses."""
+    loss: Any = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -76,20 +116,27 @@ class HookedTrainer(Trainer):
         given = by_name(super(HookedTrainer, type(self)).__init__, *args, **kwargs)
         self.args, self.processing_class = given.get("args"), given.get("processing_class")  # type: ignore[assignment]
         check_settings(self.args, self._settings)
-        self._progress = Progress()
-        # Upstream reads a model's config while it sets up, in this method and again at the start of `train`.
-        self._setting_up, self._during_step = ExitStack(), ExitStack()
-        with self._setting_up:
+        with self._ours.setting_up:
             self._adopt(given.get("model"))
             super().__init__(*args, **kwargs)
         check_launch(self.model, self.accelerator, self.args, self.get_tp_size())
-        self._has_users_optimizer = self.optimizer is not None
+        self._ours.has_users_optimizer = self.optimizer is not None
+        choose_direction(self.args, self._lower_is_better)
 
     # ---- The hooks ----
 
     @property
     def _fast_paths(self) -> FastPaths | None:
-        return None
+        return self._scorer.paths
+
+    @property
+    def _scorer(self) -> Scorer:
+        self._ours.scorer = self._ours.scorer or new_scorer(self._settings, self._is_sharded)
+        return self._ours.scorer
+
+    def fast_path_report(self) -> dict[str, Status]:
+        """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
+        return dict(self._scorer.paths.report.statuses)
 
     def _before_run(self, resumed_from: Path | None) -> None:
         """Called before a run builds its loader."""
@@ -98,9 +145,8 @@ class HookedTrainer(Trainer):
         """The rows of `dataset` that are sampled from."""
         return dataset
 
-    def _given_loss(self) -> object:
-        """The user's loss. If it holds modules, their parameters are trained and saved beside the model's."""
-        return None
+    def _on_predicted(self, loss: Tensor | None) -> None:
+        """Called with the loss that `prediction_step` has returned for a batch, whoever wrote it."""
 
     def _ema_decay(self) -> float | None:
         """The decay of the moving average of the weights, if one is to be kept."""
@@ -157,6 +203,13 @@ class HookedTrainer(Trainer):
     def _loader_batch_size(self, training: bool) -> int:
         return int(self._train_batch_size if training else self.args.eval_batch_size)
 
+    def _generating_with(self, options: dict[str, Any]) -> AbstractContextManager[None]:
+        """`Seq2SeqTrainer` keeps the keywords for `generate` in this attribute, which its subclasses set too."""
+        return temporarily(self, _gen_kwargs=options) if options else nullcontext()
+
+    def _generation_options(self) -> dict[str, Any]:
+        return dict(getattr(self, "_gen_kwargs", {}))
+
     @property
     def _model_shifts_labels(self) -> bool:
         return self._loss_shifts_labels
@@ -167,37 +220,50 @@ class HookedTrainer(Trainer):
 
     # ---- What is trained beside the model ----
 
+    def _take_loss(self, loss: Any) -> None:
+        if loss is not None:
+            self.loss = self._ours.loss = loss
+
+    def _given_loss(self) -> Any:
+        """The user's loss. If it holds modules, their parameters are trained and saved beside the model's."""
+        # A subclass that was written for upstream may keep something of its own under that name.
+        is_ours = self._ours.loss is not None or type(self).__module__.startswith("trainersmith.")
+        return self.loss if is_ours and callable(self.loss) else self._ours.loss
+
+    def _has_own_terms(self) -> bool:
+        return self._given_loss() is not None or overrides(self, "loss_terms")
+
     @property
     def _companions(self) -> Companions:
-        self._known_companions = self._known_companions or Companions(self.accelerator)
-        self._known_companions.choose(self._given_loss(), self._ema_decay())
-        return self._known_companions
+        self._ours.known_companions = self._ours.known_companions or Companions(self.accelerator)
+        self._ours.known_companions.choose(self._given_loss(), self._ema_decay())
+        return self._ours.known_companions
 
     def _begin_companions(self, model: nn.Module) -> None:
         def choose() -> Any:
             return self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args)
 
         def end_step() -> None:
-            taken = not (self._step_was_skipped or self.accelerator.optimizer_step_was_skipped)
+            taken = not (self._ours.step_was_skipped or self.accelerator.optimizer_step_was_skipped)
             companions.end_step(self.optimizer, getattr(self._settings, "loss_learning_rate", None), taken)
 
         companions, new_optimizer = self._companions, partial(optimizer_like_the_models, args=self.args, choose=choose)
         if companions.begin_run(model, self.optimizer, new_optimizer, afresh=self.model_init is not None):
             self.add_callback(AfterOptimizer(end_step))
-        if companions.loss.has_own_optimizer and self._has_users_optimizer:
+        if companions.loss.has_own_optimizer and self._ours.has_users_optimizer:
             logger.warning(
                 "Your optimizer lacks the parameters of the loss, so they get one of the kind that `optim` names. To "
                 "train them with yours, give it loss.parameters() too."
             )
-        if self._progress.resumed_from:
-            companions.load(model, self._progress.resumed_from, for_resume=True)
+        if self._ours.progress.resumed_from:
+            companions.load(model, self._ours.progress.resumed_from, for_resume=True)
 
     # ---- Setting up ----
 
     def _adopt(self, model: Any) -> None:
         shard_with_its_part(model)
         keep_4_bits_differentiable(model)
-        self._setting_up.enter_context(with_transformers_config(model, self.processing_class))
+        self._ours.setting_up.enter_context(with_transformers_config(model, self.processing_class))
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
@@ -208,10 +274,11 @@ class HookedTrainer(Trainer):
         """Train as `Trainer.train` does. With `resume_from_checkpoint=True`, go on from the newest whole checkpoint."""
         if resume_from_checkpoint:
             resume_from_checkpoint = str(checkpoint_to_resume(resume_from_checkpoint, self._run_folder(), self.model))
-        with self._setting_up, naming_rows(self.train_dataset, "train_dataset", self._check_rows):
-            self._setting_up.enter_context(with_transformers_config(self.model, self.processing_class))
-            self._setting_up.enter_context(with_checkpointing_switch(self.model))
+        with self._ours.setting_up, naming_rows(self.train_dataset, "train_dataset", self._check_rows):
+            self._ours.setting_up.enter_context(with_transformers_config(self.model, self.processing_class))
+            self._ours.setting_up.enter_context(with_checkpointing_switch(self.model))
             output: TrainOutput = super().train(resume_from_checkpoint, *args, **kwargs)
+        settle_weights(self.optimizer)
         # `log` has taken the skipped steps out of this metric.
         return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
 
@@ -220,23 +287,33 @@ class HookedTrainer(Trainer):
             check_registration(unwrap(self.model))
             if self.args.eval_strategy != "no":
                 require_rows(self.eval_dataset, "eval_dataset")
-        self._progress = Progress(kwargs.get("resume_from_checkpoint"))
-        if self._progress.resumed_from is None and self.args.save_strategy != "no":
+        self._ours.progress = Progress(kwargs.get("resume_from_checkpoint"))
+        if self._ours.progress.resumed_from is None and self.args.save_strategy != "no":
             self._run_folder(kwargs.get("trial")).warn_of_earlier_run()
-        self._before_run(self._progress.resumed_from)
+        self._before_run(self._ours.progress.resumed_from)
         try:
-            with self._preemption.listening() if self._preemption else nullcontext(), self._during_step:
+            with self._preemption.listening() if self._preemption else nullcontext(), self._ours.during_step:
                 return super()._inner_training_loop(batch_size, *args, **kwargs)
         finally:
-            if self._safeguards:
-                self._safeguards.close()
-            self._safeguards = None
+            if self._ours.safeguards:
+                self._ours.safeguards.close()
+            self._ours.safeguards = None
             self.pop_callback(AfterOptimizer)
             self._companions.end_run(self.optimizer)
 
+    def hyperparameter_search(
+        self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Search as `Trainer` does. Its default objective doesn't see the figures that only this trainer reports."""
+
+        def objective(metrics: dict[str, float]) -> float:
+            return default_compute_objective({k: v for k, v in metrics.items() if k not in self._ours.own_figures})
+
+        return super().hyperparameter_search(hp_space, compute_objective or objective, *args, **kwargs)
+
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         dataset = getattr(dataloader, "dataset", None)
-        self._progress.layout = {
+        self._ours.progress.layout = {
             "batch size": self._train_batch_size,
             "accumulation": args.gradient_accumulation_steps,
             "processes": self.accelerator.num_processes,
@@ -250,31 +327,38 @@ class HookedTrainer(Trainer):
     ) -> tuple[int, int]:
         start = super()._init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, *args, **kwargs)
         step = self.state.global_step
-        if self._progress.resumed_from and step >= max_steps:
+        if self._ours.progress.resumed_from and step >= max_steps:
             return num_train_epochs, 0  # Upstream would take one step more.
-        return self._progress.start(start, step, self.args.process_index, not self.args.ignore_data_skip)
+        return self._ours.progress.start(start, step, self.args.process_index, not self.args.ignore_data_skip)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._companions.prepare(unwrap(self.model))
+        is_usual = not (self._ours.has_users_optimizer or overrides(self, "create_optimizer"))
+        self._ours.late_parameters = LateParameters(unwrap(self.model), self.get_decay_parameter_names, is_usual)
         prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         if is_sharded_at_load(model := unwrap(self.model)):
             share_tied_shards(model)
         self._begin_companions(model)
         loss = self._companions.loss.module
-        self._safeguards = Safeguards(model, loss, self.accelerator, self._settings, self._progress.skips)
+        self._ours.safeguards = Safeguards(model, loss, self.accelerator, self._settings, self._ours.progress.skips)
         if self._fast_paths is not None:
-            self._fast_paths.cooldown.load(self._progress.resumed_from, self.args.process_index)
-        self._begin_run(self._progress.resumed_from)
+            self._fast_paths.cooldown.load(self._ours.progress.resumed_from, self.args.process_index)
+        self._begin_run(self._ours.progress.resumed_from)
         return prepared
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and self._ours.late_parameters:
+            self._ours.late_parameters.resume(self.optimizer, self._ours.progress.unfrozen)
+        super()._load_optimizer_and_scheduler(checkpoint)
+
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> TrainOutput:
-        if self._safeguards:
-            self._safeguards.report()
+        if self._ours.safeguards:
+            self._ours.safeguards.report()
         # With a limit of 1, upstream deletes every `checkpoint-*` but the best, whoever wrote it.
         limit = self.args.save_total_limit
         with temporarily(self.args, save_total_limit=None):
             output: TrainOutput = super()._finalize_training(trial, *args, **kwargs)  # type: ignore[no-untyped-call]
-        if limit == 1 and (best := self.state.best_model_checkpoint) and not self._progress.preempted:
+        if limit == 1 and (best := self.state.best_model_checkpoint) and not self._ours.progress.preempted:
             self._run_folder(trial).rotate(1, keep=[Path(best)])
         return output
 
@@ -315,7 +399,7 @@ class HookedTrainer(Trainer):
         return self._after_transfer(super()._prepare_inputs(inputs))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        progress, skip = self._progress, partial(super().get_resumed_dataloader, dataloader)
+        progress, skip = self._ours.progress, partial(super().get_resumed_dataloader, dataloader)
         if progress.position.at_epoch_start is None:
             return skip(num_batches)
         restore = partial(super()._load_rng_state, str(progress.resumed_from))
@@ -325,41 +409,44 @@ class HookedTrainer(Trainer):
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         # Upstream loads it after fetching the first step's batches, which would undo the draws that they made.
-        if not self._progress.restores_random_state:
+        if not self._ours.progress.restores_random_state:
             super()._load_rng_state(checkpoint)
 
     # ---- One step ----
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
-        self._setting_up.close()
-        followed = self._progress.position.follow(epoch_iterator, num_batches)
+        self._ours.setting_up.close()
+        followed = self._ours.progress.position.follow(epoch_iterator, num_batches)
         batches, num_items = super().get_batch_samples(followed, num_batches, device)
-        if self._safeguards:
+        if self._ours.safeguards:
             if not batches and self.state.global_step == 0:
                 raise no_rows("train_dataset")
-            self._safeguards.non_finite.begin_step(self._tr_loss)
+            self._ours.safeguards.non_finite.begin_step(self._tr_loss)
             if not self.is_deepspeed_enabled and not overrides(self, "training_step"):
                 # The filter waits for each micro-batch's loss, and a step with a non-finite one is left out anyway.
-                self._during_step.enter_context(temporarily(self.args, logging_nan_inf_filter=False))
+                self._ours.during_step.enter_context(temporarily(self.args, logging_nan_inf_filter=False))
         return batches, num_items
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         if hasattr(self.compute_loss, "ignored_argument") and self.compute_loss_func is None:
             num_items_in_batch = None  # That override returns a mean, which upstream divides only if it has no count.
-        self._items_in_step = num_items_in_batch
+        self._ours.items_in_step = num_items_in_batch
         try:
-            with self._safeguards.micro_batch() if self._safeguards else nullcontext():
+            with self._ours.safeguards.micro_batch() if self._ours.safeguards else nullcontext():
                 loss = super().training_step(model, inputs, num_items_in_batch)
         finally:
-            self._items_in_step = None
-        if self._safeguards:
-            self._safeguards.non_finite.add_loss(loss)
+            self._ours.items_in_step = None
+        if self._ours.safeguards:
+            self._ours.safeguards.non_finite.add_loss(loss)
         return loss
 
     def compute_loss_context_manager(self) -> ExitStack:
         # This is upstream's one call between `model.train()` and the loss, whoever has overridden `compute_loss`.
-        if self._safeguards:
-            self._safeguards.hold_frozen_modules()
+        if self._ours.safeguards:
+            self._ours.safeguards.hold_frozen_modules()
+            # A `training_step` of the user's may train them with an optimizer of its own.
+            if self._ours.late_parameters and self.model.training and not overrides(self, "training_step"):
+                self._ours.progress.unfrozen += self._ours.late_parameters.add_to(self.optimizer, self.accelerator)
         return super().compute_loss_context_manager()
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
@@ -368,46 +455,49 @@ class HookedTrainer(Trainer):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         # Upstream calls this once a step, between the last backward pass and the optimizer.
-        self._during_step.close()
+        self._ours.during_step.close()
         loss, is_clipped = self._companions.loss, grad_norm is not None
         if loss.trained:
             loss.gather_gradients(model)
         grad_norm = super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
         if loss.trained:
             grad_norm = loss.clip([] if is_clipped else model.parameters(), grad_norm, self.args.max_grad_norm)
-        if self._safeguards:
-            if skipped := not self._safeguards.is_healthy(grad_norm):
-                self._safeguards.non_finite.skip(self.state.global_step + 1, self._non_finite_cause(), self.optimizer)
+        if self._ours.safeguards:
+            if skipped := not self._ours.safeguards.is_healthy(grad_norm):
+                self._ours.safeguards.non_finite.skip(
+                    self.state.global_step + 1, self._non_finite_cause(), self.optimizer
+                )
             # After an overflow in fp16, a fused optimizer is still called, and leaves the step out by itself.
-            self._step_was_skipped = skipped or not (grad_norm is None or math.isfinite(grad_norm))
+            self._ours.step_was_skipped = skipped or not (grad_norm is None or math.isfinite(grad_norm))
             self._end_step(skipped)
         return grad_norm
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Log as `Trainer.log` does, with skipped steps counted, and left out of the loss."""
-        if self._safeguards:
-            self._safeguards.non_finite.correct_logs(logs)
+        if self._ours.safeguards:
+            self._ours.safeguards.non_finite.correct_logs(logs)
         super().log(logs, start_time)
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: nn.Module, trial: Any, epoch: Any, *args: Any, **kwargs: Any
     ) -> None:
-        self._during_step.close()
-        if self._progress.preempted:
+        self._ours.during_step.close()
+        if self._ours.progress.preempted:
             return  # The epoch was cut short. Its evaluation and checkpoint belong to the run that finishes it.
-        self._progress.pause(epoch, self.state.global_step)
+        self._ours.progress.pause(epoch, self.state.global_step)
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
         if self._preemption and self._preemption.is_requested(self.accelerator):
-            if not self._progress.is_saved:
+            if not self._ours.progress.is_saved:
                 self._save_checkpoint(model, trial)
                 self.control = self.callback_handler.on_save(self.args, self.state, self.control)
-            self._progress.preempted = self.state.global_step < self.state.max_steps
+            self._ours.progress.preempted = self.state.global_step < self.state.max_steps
             self.control.should_training_stop = True
 
-    @cached_property
+    @property
     def _preemption(self) -> Preemption | None:
-        callback: Any = self.pop_callback(JITCheckpointCallback)
-        return Preemption(callback.jit_manager) if callback else None
+        callback: Any = self.args.enable_jit_checkpoint and self.pop_callback(JITCheckpointCallback)
+        self._ours.preemption = Preemption(callback.jit_manager) if callback else self._ours.preemption
+        return self._ours.preemption
 
     # ---- Evaluation ----
 
@@ -418,9 +508,19 @@ class HookedTrainer(Trainer):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         model, uses_average = unwrap(self.model), getattr(self._settings, "eval_with_ema", False)
+        predict = self.prediction_step
+
+        def prediction_step(*args: Any, **kwargs: Any) -> Any:
+            output = predict(*args, **kwargs)
+            self._on_predicted(output[0])
+            return output
+
+        # This goes around any override, and isn't taken for one.
+        vars(prediction_step)["around"] = predict
         self.add_callback(counter := BatchCounter())
         try:
             with (
+                temporarily(self, prediction_step=prediction_step),
                 naming_rows(getattr(dataloader, "dataset", None), "the evaluation data", self._check_rows),
                 self._companions.loss.evaluating(model),
                 self._companions.averaged(model, self.optimizer) if uses_average else nullcontext(),
@@ -440,13 +540,13 @@ class HookedTrainer(Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         run_folder, best = self._run_folder(trial), self.state.best_model_checkpoint
         try:
-            with run_folder.saving(self.state.global_step, **self._progress.manifest_entries()) as staged:
-                self._staging_folder = staged.parent
+            with run_folder.saving(self.state.global_step, **self._ours.progress.manifest_entries()) as staged:
+                self._ours.staging_folder = staged.parent
                 super()._save_checkpoint(model, trial)
                 if self.args.should_save:
                     self._companions.save(unwrap(self.model), staged, for_resume=not self.args.save_only_model)
                 if not self.args.save_only_model:
-                    self._progress.position.save(staged, self.args.process_index)
+                    self._ours.progress.position.save(staged, self.args.process_index)
                     if self._fast_paths is not None:
                         self._fast_paths.cooldown.save(staged, self.args.process_index)
                     self._save_run_files(staged)
@@ -458,26 +558,27 @@ class HookedTrainer(Trainer):
                         self.state.save_to_json(str(staged / TRAINER_STATE_NAME))
             best = self.state.best_model_checkpoint
         finally:
-            self._staging_folder, self.state.best_model_checkpoint = None, best
-        self._progress.note_saved()
+            self._ours.staging_folder, self.state.best_model_checkpoint = None, best
+        self._ours.progress.note_saved()
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(final_path(staged)))
         run_folder.rotate(self.args.save_total_limit, keep=[final_path(staged), Path(best or final_path(staged))])
 
     def _get_output_dir(self, trial: Any) -> str:
-        return os.fspath(self._staging_folder or super()._get_output_dir(trial))
+        return os.fspath(self._ours.staging_folder or super()._get_output_dir(trial))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self._staging_folder is None:
+        if self._ours.staging_folder is None:
             super()._push_from_checkpoint(checkpoint_folder)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as `Trainer.save_model` does. A loss's parameters and a moving average are saved beside the model."""
         model, folder = unwrap(self.model), Path(output_dir or str(self.args.output_dir))
+        settle_weights(self.optimizer)
         # A checkpoint holds these two in a form that it can resume from.
-        if self._staging_folder is None and self.args.should_save:
+        if self._ours.staging_folder is None and self.args.should_save:
             self._companions.loss.save(model, folder)
-        if self._staging_folder is None and (average := self._companions.average(model, check=True)):
+        if self._ours.staging_folder is None and (average := self._companions.average(model, check=True)):
             with average.in_source():
                 super().save_model(str(folder / MODEL_FOLDER), _internal_call=True)
         if not is_sharded_at_load(model) or isinstance(unwrap_peft_model(model), PreTrainedModel):
@@ -509,14 +610,13 @@ class HookedTrainer(Trainer):
         )
 
     def _load_best_model(self) -> None:
+        settle_weights(self.optimizer)
         self._load_weights(str(self.state.best_model_checkpoint), super()._load_best_model)
         self._companions.load(unwrap(self.model), Path(str(self.state.best_model_checkpoint)))
 
     def _load_weights(self, folder: str, load_upstream: Callable[[], None]) -> None:
         model, has_engine = unwrap(self.model), self.is_deepspeed_enabled or self.is_fsdp_enabled
-        if weights.is_plain(Path(folder)) and not has_engine:
+        if weights.is_plain(model, Path(folder)) and not has_engine:
             weights.load_weights(model, folder)
             return
         load_upstream()
-        if hasattr(model, "peft_config") and not has_engine:
-            weights.load_beside_adapter(model, Path(folder))

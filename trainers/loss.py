@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -19,14 +20,24 @@ from ..core.batches import count_rows, without_labels
 from ..core.checks.model import check_model as check_model
 from ..core.checks.vocabulary import check_token_ids, largest_table, vocabulary_sizes
 from ..core.devices import keep_on_host
+from ..core.fast.paths import FastPaths
 from ..core.fast.unpadded import Unpadded
-from ..core.loading.columns import KeepColumns, as_batch, tensor_collator, with_token_tensors
+from ..core.loading.columns import (
+    KeepColumns,
+    as_batch,
+    is_flat,
+    tensor_collator,
+    with_row_count,
+    with_token_tensors,
+    without_row_count,
+)
 from ..core.loading.repeats import CollateMarked, FilledStream, fills_last_batch, for_each_process, without_repeats
 from ..core.model.engines import inside_forward
-from ..core.model.forward import call_forward, forward_arguments, own_module
+from ..core.model.forward import call_forward, forward_arguments, own_module, transformers_models
 from ..core.model.modes import evaluating
 from ..core.model.stock import why_not_stock
 from ..core.objective.coupling import Coupling, Rerun
+from ..core.objective.direction import choose_direction
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.objective.own_loss import NoLossError, has_token_labels, mean_as_term, own_count, own_loss, own_term
 from ..core.objective.predictions import refill
@@ -34,19 +45,38 @@ from ..core.objective.reduction import OwnReduction
 from ..core.objective.step import Step, next_tokens
 from ..core.objective.terms import SOLE_TERM, TermLog, objective
 from ..core.sequences.rows import RowCounts, require_supervision
-from ..core.settings import ArgsWithDefaults
+from ..core.settings import ArgsWithDefaults, OwnState
 from ..core.signatures import extends, overrides
 from ..core.upstream.engine import unwrap
 from ..core.upstream.layers import without_ligers_head
-from ..errors import SettingError
+from ..errors import DataError, SettingError
 from ..losses.base import Batch, LossFunction, named_terms
 from ..losses.term import Per, Term, Terms
 from ..metrics.adapters import MetricSet
 from ..models.boundary.randomness import seeded
 from .arguments import LossArguments
-from .hooked import Collator, HookedTrainer
+from .hooked import Collator, HookedTrainer, RunState
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class LossState(RunState):
+    """
+    Attributes:
+        uncounted: The step's batches as an override was given them. They are counted if it calls our `compute_loss`.
+        checks_next_batch: Whether the model is yet to be checked on a batch.
+    """
+
+    metric_set: MetricSet = field(default_factory=partial(MetricSet, None))
+    term_log: TermLog = field(default_factory=TermLog)
+    reduction: OwnReduction = field(default_factory=partial(OwnReduction, None))
+    step: Step | None = None
+    uncounted: list[tuple[Any, bool]] = field(default_factory=list)
+    coupling: Coupling | None = None
+    row_counts: RowCounts | None = None
+    evaluation: Evaluation | None = None
+    checks_next_batch: bool = False
 
 
 class LossTrainer(HookedTrainer):
@@ -62,20 +92,16 @@ class LossTrainer(HookedTrainer):
     """
 
     _settings = ArgsWithDefaults(LossArguments)
+    _ours = OwnState(LossState)
     _token_labels: ClassVar[Literal["required", "optional"] | None] = None
     """For a language model, whether its data must have supervised tokens."""
 
     @extends(Trainer.__init__)
     def __init__(self, *args: Any, loss: LossFunction | None = None, metrics: Any = None, **kwargs: Any) -> None:
-        self.loss = loss
-        self._metric_set, self._term_log = MetricSet(metrics), TermLog()
-        self._step: Step | None = None
-        self._coupling: Coupling | None = None
-        self._row_counts: RowCounts | None = None
-        self._evaluation: Evaluation | None = None
-        self._checks_next_batch = False
+        self._take_loss(loss)
+        self._ours.metric_set = MetricSet(metrics)
         super().__init__(*args, **kwargs)
-        self._reduction = OwnReduction(self._settings.loss_reduction)
+        self._ours.reduction = OwnReduction(self._settings.loss_reduction)
         if (args[2] if len(args) > 2 else kwargs.get("data_collator")) is None:
             self.data_collator = self._default_collator()
         if self.compute_loss_func is not None and self._has_own_terms():
@@ -88,6 +114,7 @@ class LossTrainer(HookedTrainer):
                 "there is exact under gradient accumulation only if every micro-batch counts the same. Override "
                 "loss_terms instead to get the exact gradient."
             )
+        choose_direction(self.args, self._ours.metric_set.lower_is_better())
         self._companions.prepare(unwrap(self.model))
 
     @property
@@ -110,23 +137,20 @@ class LossTrainer(HookedTrainer):
         """Call the model with the columns that its `forward` accepts. `loss_terms` receives the result."""
         takes_count = self.model_accepts_loss_kwargs and not isinstance(model, nn.DataParallel)
         if has_token_labels(batch) and not self._has_own_terms():
-            if self._own_loss_per(batch) == "token" and self.label_smoother is None:
-                step = self._step if self._evaluation is None else None
-                is_split = step is not None and (step.size > 1 or self.accelerator.num_processes > 1)
-                self._reduction.learn(model, batch, takes_count, is_split)
+            is_open = not self._model_shifts_labels and (self._loss_is_by_label() or batch["labels"].ndim > 1)
+            if is_open and self.label_smoother is None:
+                self._learn_reduction(model, batch, takes_count)
             if takes_count:
                 per = next_tokens if self._model_shifts_labels else "token"
                 batch = {**batch, "num_items_in_batch": own_count(per, batch)}
-        return call_forward(model, batch)
+        return call_forward(model, batch, everything=overrides(self, "compute_loss") and not self._reads_all_columns())
 
     def loss_terms(self, outputs: Any, batch: Batch) -> Terms:
         """The unreduced loss: a `Term`, a tensor, or a dict that names several."""
-        return (self._default_terms if self.loss is None else self.loss)(outputs, batch)
+        terms: Terms = (self._default_terms if (loss := self._given_loss()) is None else loss)(outputs, batch)
+        return terms
 
     # ---- What the other trainers override ----
-
-    def _given_loss(self) -> object:
-        return self.loss
 
     def _ema_decay(self) -> float | None:
         return self._settings.ema_decay
@@ -138,7 +162,7 @@ class LossTrainer(HookedTrainer):
 
     def _complete_batch(self, batch: Batch) -> Batch:
         """Add, mend and check columns, whichever collator made the batch. Doing so twice changes nothing."""
-        if "input_ids" not in batch:
+        if "input_ids" not in (batch := as_batch(batch, "The collator")):
             return batch
         # A forward that the user wrote may want its lists as they are.
         if isinstance(module := own_module(self.model), PreTrainedModel):
@@ -148,9 +172,9 @@ class LossTrainer(HookedTrainer):
         return batch
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
-        if self._reduction.found == "sum" and (loss := own_loss(outputs)) is not None:
+        if self._ours.reduction.found == "sum" and (loss := own_loss(outputs)) is not None:
             # Training adds up the whole step. Evaluation has no step, so there the figure is per row.
-            rows = 1 if self._evaluation else (self._step or Step([batch])).rows_in_all()
+            rows = 1 if self._ours.evaluation else (self._ours.step or Step([batch])).rows_in_all()
             return loss.sum() / count_rows(batch) * rows
         return own_term(self.model, outputs, batch, self._own_loss_per(batch), self.label_smoother, self.args.n_gpu)
 
@@ -163,6 +187,21 @@ class LossTrainer(HookedTrainer):
     def _new_evaluation(self, request: Request) -> Evaluation:
         return Evaluation(request)
 
+    @property
+    def _fast_paths(self) -> FastPaths | None:
+        """A model of any other kind takes them only in an override, and only where they change no random draw."""
+        if self._token_labels is None:
+            if not (overrides(self, "compute_loss") and next(transformers_models(self.model), None)):
+                return None
+            self._scorer.paths.keeps_draws = True
+        return self._scorer.paths
+
+    def _hands_over_collated(self) -> bool:
+        """Whether an override gets each batch as the user's collator made it, which may be of any form."""
+        is_overridden = any(overrides(self, name) for name in ("compute_loss", "training_step", "prediction_step"))
+        is_users = not type(self.data_collator).__module__.startswith("trainersmith.")
+        return is_overridden and is_users and not (self._has_own_terms() or overrides(self, "prepare_batch"))
+
     def _reads_all_columns(self) -> bool:
         """Whether anything here may use a column that `forward` doesn't take."""
         if self._has_own_terms() or overrides(self, "run_model") or overrides(self, "prepare_batch"):
@@ -173,14 +212,15 @@ class LossTrainer(HookedTrainer):
     # ---- Loading ----
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
-        if training and self._token_labels == "required":
+        if training and self._token_labels == "required" and not self._hands_over_collated():
             with seeded(self.args.seed, self.args.device):
                 require_supervision(dataset, self._loader_collator(self.data_collator, dataset))
         return for_each_process(dataset, self.accelerator, batch_size, self.args.dataloader_drop_last)
 
     def _loader_collator(self, collator: Collator, rows: Any) -> Collator:
-        keep = self._reads_all_columns() or not self.args.remove_unused_columns
-        collator = KeepColumns(collator, self._columns_kept_upstream(), keep)
+        expected = self._columns_kept_upstream() if self.args.remove_unused_columns else None
+        keep = self._reads_all_columns() and not (overrides(self, "compute_loss") and self._hands_over_collated())
+        collator = KeepColumns(collator, expected, keep, getattr(rows, "column_names", None))
         return CollateMarked(collator) if isinstance(rows, FilledStream) else collator
 
     def _selects_columns(self, dataset: Any) -> bool:
@@ -196,9 +236,9 @@ class LossTrainer(HookedTrainer):
     def _real_rows(self, loaded: Any, training: bool) -> tuple[Batch, bool]:
         size, is_filled = self._loader_batch_size(training), fills_last_batch(self.args, training)
         batch, counts = without_repeats(loaded, self.accelerator, size, is_filled)
-        return self._complete_batch(batch), counts
+        return batch, counts
 
-    def _prepared(self, batch: Batch, seed: int | None = None) -> Batch:
+    def _with_prepare_batch(self, batch: Batch, seed: int | None = None) -> Batch:
         if not overrides(self, "prepare_batch"):
             return batch
         model = self.model_wrapped if self._is_sharded else unwrap(self.model)
@@ -209,28 +249,36 @@ class LossTrainer(HookedTrainer):
     # ---- One step ----
 
     def _begin_run(self, resumed_from: Path | None) -> None:
-        self._checks_next_batch, self._reduction = (
+        self._ours.checks_next_batch, self._ours.reduction = (
             self._settings.run_checks,
             OwnReduction(self._settings.loss_reduction),
         )
-        self._row_counts = RowCounts("train_dataset") if self._token_labels else None
+        self._ours.row_counts = RowCounts("train_dataset") if self._token_labels else None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
             with nullcontext() if self._fast_paths is None else without_ligers_head(self.args):
                 return super().train(*args, **kwargs)
         finally:
-            self._step = self._coupling = None
+            self._ours.step = self._ours.coupling = None
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         joins_processes = self.args.average_tokens_across_devices
-        step = self._step = Step([], self.accelerator if joins_processes else None)
-        self._coupling = Coupling(step, self.accelerator, (self.args.seed, self.state.global_step), joins_processes)
+        self._ours.uncounted = []
+        step = self._ours.step = Step([], self.accelerator if joins_processes else None)
+        self._ours.coupling = Coupling(
+            step, self.accelerator, (self.args.seed, self.state.global_step), joins_processes
+        )
 
         def batches() -> Iterator[Batch]:
             for loaded in epoch_iterator:
                 batch, counts = self._real_rows(loaded, training=True)
-                batch = self._prepared(self._row_counts.take(batch) if self._row_counts else batch)
+                if self._hands_over_collated():
+                    self._ours.uncounted.append((dict(batch) if isinstance(batch, Mapping) else batch, counts))
+                    yield without_row_count(batch)
+                    continue
+                batch = self._complete_batch(batch)
+                batch = self._with_prepare_batch(self._ours.row_counts.take(batch) if self._ours.row_counts else batch)
                 if self._fast_paths is not None:
                     # The device has little left to do now. During the step, reading a mask would drain its queue.
                     keep_on_host(batch.values())
@@ -240,12 +288,13 @@ class LossTrainer(HookedTrainer):
         samples, num_items = super().get_batch_samples(batches(), num_batches, device)
         if num_items is not None and self.accelerator.num_processes > 1:
             # Upstream has counted the labels of a filler too. Every process must take part in counting again.
-            num_items = self._count_labels([*step.batches, *map(without_labels, samples[len(step.batches) :])])
+            real = len(step.batches) + sum(counts for _, counts in self._ours.uncounted)
+            num_items = self._count_labels([*samples[:real], *map(without_labels, samples[real:])])
         return samples, num_items
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        if self._step is not None:
-            self._step.follow(inputs)
+        if self._ours.step is not None and not self._ours.uncounted:
+            self._ours.step.follow(inputs)
         return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss_context_manager(self) -> ExitStack:
@@ -271,24 +320,37 @@ class LossTrainer(HookedTrainer):
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """This micro-batch's share of the step's objective. Outside a training step, the batch's own objective."""
-        step = self._step if self._evaluation is None and torch.is_grad_enabled() else None
+        step = self._step_of(inputs)
         counts = step is None or step.counts_now(self.accelerator)
         # An override may not have passed the count on, but `training_step` still goes by it.
-        num_items = self._items_in_step if num_items_in_batch is None else num_items_in_batch
+        num_items = self._ours.items_in_step if num_items_in_batch is None else num_items_in_batch
         if self.compute_loss_func is not None:
             loss, outputs = self._loss_from_func(model, inputs, num_items)
             loss = loss if counts else loss * 0
         else:
-            batch = dict(inputs if step or self._evaluation else self._complete_batch(inputs))
-            loss, outputs = inside_forward(model, lambda module: self._objective(module, batch, step, counts))
+            is_complete = (step or self._ours.evaluation) and not self._hands_over_collated()
+            batch = dict(inputs if is_complete else self._complete_batch(with_row_count(inputs, self._ours.uncounted)))
+            loss, outputs = inside_forward(model, lambda module: self._share_of_objective(module, batch, step, counts))
             if step and step.size > 1 and self._upstream_divides(num_items):
                 loss = loss * self.current_gradient_accumulation_steps
         return (loss, outputs) if return_outputs else loss
 
-    def _objective(
+    def _step_of(self, inputs: Any) -> Step | None:
+        """The training step that `inputs` are a micro-batch of, if they are one."""
+        step, uncounted = self._ours.step, self._ours.uncounted
+        if step is None or self._ours.evaluation is not None or not torch.is_grad_enabled():
+            return None
+        # An override may pass on one of several batches that the collator has put together.
+        if uncounted and not (isinstance(first := uncounted[0][0], Mapping) and first.keys() & inputs.keys()):
+            return None
+        for batch, counts in uncounted if not step.size else ():
+            step.add(self._complete_batch(batch), counts)
+        return step
+
+    def _share_of_objective(
         self, model: nn.Module, batch: dict[str, Any], step: Step | None, counts: bool
     ) -> tuple[Tensor, Any]:
-        evaluation, coupling = self._evaluation, self._coupling
+        evaluation, coupling = self._ours.evaluation, self._ours.coupling
         if step is None or coupling is None:
             seed = self.args.seed, evaluation.batches if evaluation else 0
             coupling = Coupling(Step([batch]), self.accelerator, seed, joins_processes=evaluation is not None)
@@ -299,7 +361,7 @@ class LossTrainer(HookedTrainer):
         except IndexError:
             check_token_ids(batch, largest_table(model))
             raise
-        self._checks_next_batch, parameters = False, self._companions.loss
+        self._ours.checks_next_batch, parameters = False, self._companions.loss
         rerun = Rerun(model, parameters.module, self._to_device, partial(self._run_ahead, model))
         reported, shares, weights = coupling.weigh(terms, batch, counts, self.state, rerun)
         loss = objective(shares, weights, outputs, trains=step is not None, check=self._settings.run_checks)
@@ -316,7 +378,7 @@ class LossTrainer(HookedTrainer):
 
     def _loss_from_func(self, model: nn.Module, batch: Batch, num_items: Any) -> tuple[Tensor, Any]:
         inputs = forward_arguments(model, batch) | ({"labels": batch["labels"]} if "labels" in batch else {})
-        if self._evaluation is None:
+        if self._ours.evaluation is None:
             loss, outputs = super().compute_loss(model, inputs, True, num_items)
             return loss, outputs
         # Evaluation divides once, at the end, so the function gets this batch's own count.
@@ -325,7 +387,7 @@ class LossTrainer(HookedTrainer):
         if num_items is not None and self.args.average_tokens_across_devices:
             loss = loss / self.accelerator.num_processes
         terms = {SOLE_TERM: mean_as_term(loss.mean(), per, batch)}
-        self._evaluation.add_terms(terms, {SOLE_TERM: 1.0}, loss.mean(), None, batch)
+        self._ours.evaluation.add_terms(terms, {SOLE_TERM: 1.0}, loss.mean(), None, batch)
         return loss, outputs
 
     def _upstream_divides(self, num_items: Any) -> bool:
@@ -334,38 +396,44 @@ class LossTrainer(HookedTrainer):
             return not self.loss_is_scaled_for_ga
         return not self.model_accepts_loss_kwargs or num_items is None
 
+    def _learn_reduction(self, model: nn.Module, batch: Batch, takes_count: bool = False) -> None:
+        step = self._ours.step if self._ours.evaluation is None else None
+        is_split = step is not None and (step.size > 1 or self.accelerator.num_processes > 1)
+        self._ours.reduction.learn(model, batch, takes_count, is_split and self._loss_is_by_label())
+
+    def _loss_is_by_label(self) -> bool:
+        """Whether the loss claims to be a mean over labels. If not, one that can't be told is a mean over rows."""
+        stock = type(unwrap(self.model)).__module__.startswith(("transformers.", "peft."))
+        return bool(self.model_accepts_loss_kwargs or stock or self.label_smoother or self.compute_loss_func)
+
     def _own_loss_per(self, batch: Batch) -> Per:
         """What the loss of the model, of the label smoother or of `compute_loss_func` is a mean over."""
-        stock = type(unwrap(self.model)).__module__.startswith(("transformers.", "peft."))
-        by_label = self.model_accepts_loss_kwargs or stock or self.label_smoother or self.compute_loss_func
+        by_label = self._loss_is_by_label() or self._ours.reduction.found == "as usual"
         if not has_token_labels(batch):
             return "example"
-        return self._reduction.per(
+        return self._ours.reduction.per(
             usual=(next_tokens if self._model_shifts_labels else "token") if by_label else "example"
         )
 
-    def _has_own_terms(self) -> bool:
-        return self.loss is not None or overrides(self, "loss_terms")
-
     def _non_finite_cause(self) -> str:
-        return self._step.non_finite_cause() if self._step else ""
+        return self._ours.step.non_finite_cause() if self._ours.step else ""
 
     def _end_step(self, skipped: bool) -> None:
-        coupling, self._step, self._coupling = self._coupling, None, None
+        coupling, self._ours.step, self._ours.coupling = self._ours.coupling, None, None
         if self._fast_paths is not None:
             self._fast_paths.cooldown.release()
         if coupling is not None:
             coupling.end_step()
-            self._term_log.add(coupling.step.terms, skipped)
+            self._ours.term_log.add(coupling.step.logged(), skipped)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs.update(self._term_log.drain())
-        if "train_loss" in logs and self._row_counts is not None:
+            logs.update(self._ours.term_log.drain())
+        if "train_loss" in logs and self._ours.row_counts is not None:
             # A stream can't be read ahead, so only now is it known to have had nothing to learn from.
             is_stream = isinstance(self.train_dataset, torch.utils.data.IterableDataset)
-            logs.update(self._row_counts.close(is_stream and self._token_labels == "required")[0])
-            self._row_counts = None
+            logs.update(self._ours.row_counts.close(is_stream and self._token_labels == "required")[0])
+            self._ours.row_counts = None
         super().log(logs, start_time)
 
     # ---- Evaluation ----
@@ -378,9 +446,9 @@ class LossTrainer(HookedTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        self._evaluation = evaluation = self._begin_evaluation(metric_key_prefix, description == "Prediction")
+        self._ours.evaluation = evaluation = self._begin_evaluation(metric_key_prefix, description == "Prediction")
         if not self.is_in_train:
-            self._checks_next_batch, self._reduction = (
+            self._ours.checks_next_batch, self._ours.reduction = (
                 self._settings.run_checks,
                 OwnReduction(self._settings.loss_reduction),
             )
@@ -389,11 +457,13 @@ class LossTrainer(HookedTrainer):
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         finally:
-            self._evaluation = None
+            self._ours.evaluation = None
         figures = dict(output.metrics or {})
         if self.compute_metrics is not None:
             figures |= evaluation.without_labels(self.compute_metrics, output, self.args.batch_eval_metrics)
-        return output._replace(metrics=evaluation.figures(figures))
+        metrics = evaluation.figures(figures)
+        self._ours.own_figures |= metrics.keys() - {*figures, *evaluation.chosen_figures}
+        return output._replace(metrics=metrics)
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
@@ -404,31 +474,51 @@ class LossTrainer(HookedTrainer):
     def _predict_batch(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None
     ) -> tuple[Any, Any, Any]:
-        evaluation = self._evaluation or self._begin_evaluation("eval", is_prediction=True)
-        batch = evaluation.begin_batch(*self._real_rows(inputs, training=False))
+        evaluation = self._ours.evaluation or self._begin_evaluation("eval", is_prediction=True)
+        loaded, counts = self._real_rows(inputs, training=False)
+        if self._hands_over_collated() and not is_flat(loaded):
+            # Only the override can read such a batch, so it is evaluated as upstream does it.
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        batch = evaluation.begin_batch(self._readable(loaded), counts)
         seed = self.args.seed + evaluation.batches * self.args.world_size + self.args.process_index
-        batch = self._to_device(dict(self._prepared(batch, seed)))
+        batch = self._to_device(dict(self._with_prepare_batch(batch, seed)))
+        given = self._to_device(without_row_count(loaded)) if self._hands_over_collated() else batch
         with torch.no_grad(), self.compute_loss_context_manager():
-            loss, outputs = self._loss_if_any(model, batch, evaluation)
-            evaluation.add_outputs(model, loss, outputs, batch)
+            loss, outputs = self._loss_if_any(model, given, evaluation)
+            evaluation.add_outputs(model, outputs, batch)
             if prediction_loss_only:
                 return loss, None, None
             if ignore_keys is None:
-                ignore_keys = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", [])
+                ignore_keys = getattr(getattr(self.model, "config", None), "keys_to_ignore_at_inference", ["cache"])
             predictions, labels = evaluation.for_compute_metrics(outputs, batch, ignore_keys)
         rows = count_rows(batch)
         missing = max(count_rows(inputs) - rows, 0) if self.accelerator.num_processes > 1 else 0
         return loss, refill(predictions, rows, missing), refill(labels, rows, missing)
 
+    def _readable(self, loaded: Batch) -> Batch:
+        """A batch to evaluate, completed unless it is of a kind that only an override reads."""
+        try:
+            return self._complete_batch(loaded)
+        except DataError:
+            if not (overrides(self, "compute_loss") and self._hands_over_collated()):
+                raise
+            return loaded
+
+    def _on_predicted(self, loss: Tensor | None) -> None:
+        if self._ours.evaluation is not None:
+            self._ours.evaluation.add_loss(loss)
+
     def _begin_evaluation(self, prefix: str, is_prediction: bool) -> Evaluation:
         names = self.label_names or ["labels"]
         chose_labels = bool(self.args.label_names) and names != ["labels"]
-        return self._new_evaluation(Request(prefix, is_prediction, self._metric_set, names, chose_labels))
+        return self._new_evaluation(Request(prefix, is_prediction, self._ours.metric_set, names, chose_labels))
 
     def _loss_if_any(self, model: nn.Module, batch: Batch, evaluation: Evaluation) -> tuple[Tensor | None, Any]:
-        if not evaluation.can_score(batch):
-            return None, None
         is_foreign = overrides(self, "compute_loss") or self.compute_loss_func is not None
+        if not (overrides(self, "compute_loss") and self._hands_over_collated()) and not evaluation.can_score(
+            self._readable(batch) if self._hands_over_collated() else batch
+        ):
+            return None, None
         count = self._count_labels([batch]) if is_foreign else None
         try:
             loss, outputs = self.compute_loss(model, dict(batch), return_outputs=True, num_items_in_batch=count)

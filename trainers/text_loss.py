@@ -14,13 +14,14 @@ from ..core.sequences.base import TokenFormat
 from ..core.sequences.causal import CausalFormat
 from ..core.sequences.encoder_decoder import EncoderDecoderFormat
 from ..core.sequences.text_loss import TextLoss, text_term
-from ..core.settings import ArgsWithDefaults, setting
+from ..core.settings import ArgsWithDefaults, OwnState, setting
 from ..core.signatures import extends, overrides
 from ..errors import LossError, SettingError
 from ..losses.base import Batch
 from ..losses.term import IGNORE_INDEX, Term
 from ..models.boundary.randomness import seeded
 from .causal_lm import CausalLMArguments, CausalLMTrainer
+from .loss import LossState
 
 
 @dataclass
@@ -37,6 +38,11 @@ class TextLossArguments(CausalLMArguments):
     decoder_eos_token_id: int | None = setting(None, "What ends a target, if no tokenizer has it.", kw_only=True)
 
 
+@dataclass
+class TextLossState(LossState):
+    text_loss: TextLoss | None = None
+
+
 class TextLossTrainer(CausalLMTrainer):
     """A `CausalLMTrainer` that also lowers a loss on the text that the model generates.
 
@@ -49,11 +55,12 @@ class TextLossTrainer(CausalLMTrainer):
     """
 
     _settings = ArgsWithDefaults(TextLossArguments)
+    _ours = OwnState(TextLossState)
     _token_labels = "optional"  # Bare prompts train on the text loss alone.
 
     @extends(CausalLMTrainer.__init__)
     def __init__(self, *args: Any, text_loss: TextLoss | None = None, **kwargs: Any) -> None:
-        self._text_loss = text_loss
+        self._ours.text_loss = text_loss
         if text_loss is None and not overrides(self, "text_loss"):
             raise SettingError(
                 "TextLossTrainer needs a loss. Pass text_loss=, or override text_loss(prompts, samples)."
@@ -61,7 +68,7 @@ class TextLossTrainer(CausalLMTrainer):
         super().__init__(*args, **kwargs)
         if self.compute_loss_func is not None:
             raise SettingError("compute_loss_func would replace the text loss. To replace the NLL, pass loss= instead.")
-        if self._format.tokenizer is None:
+        if self._token_format.tokenizer is None:
             raise SettingError("TextLossTrainer decodes its samples, so pass a tokenizer as processing_class.")
         for name, least in (("num_samples", 2), ("max_sample_length", 1), ("prompt_length", 1)):
             if getattr(self._settings, name) < least:
@@ -71,8 +78,8 @@ class TextLossTrainer(CausalLMTrainer):
 
     def text_loss(self, prompts: list[str], samples: list[str]) -> Sequence[float]:
         """The loss of each sample: lower is better. `samples[i]` continues `prompts[i]`, and doesn't repeat it."""
-        assert self._text_loss is not None
-        return self._text_loss(prompts, samples)
+        assert self._ours.text_loss is not None
+        return self._ours.text_loss(prompts, samples)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         # Every evaluation makes the same draws, so a change in the loss is the model's. Training's draws are untouched.
@@ -80,7 +87,7 @@ class TextLossTrainer(CausalLMTrainer):
             return super().evaluation_loop(*args, **kwargs)
 
     @property
-    def _format(self) -> TokenFormat:
+    def _token_format(self) -> TokenFormat:
         if is_encoder_decoder(own_module(self.model)):
             return EncoderDecoderFormat(*self._format_parts())
         return CausalFormat(*self._format_parts(), longest_opening=self._settings.prompt_length)
@@ -106,4 +113,4 @@ class TextLossTrainer(CausalLMTrainer):
         if "text" in terms:
             raise LossError("The name 'text' is taken by the text loss. Give your loss term another.")
         scaled = {name: term.scaled(self._settings.nll_weight) for name, term in terms.items()}
-        return outputs, scaled | {"text": text_term(self.text_loss, self._format, model, batch)}
+        return outputs, scaled | {"text": text_term(self.text_loss, self._token_format, model, batch)}

@@ -72,8 +72,8 @@ class ReconstructionEvaluation(Evaluation):
         ranking = ranking_figures(scores, self._parts.settings.normal_label) if scores.values else {}
         return self._prefixed(ranking) | super().figures(upstream)
 
-    def add_outputs(self, model: nn.Module, loss: Tensor | None, outputs: Any, batch: Batch) -> None:
-        super().add_outputs(model, loss, outputs, batch)
+    def add_outputs(self, model: nn.Module, outputs: Any, batch: Batch) -> None:
+        super().add_outputs(model, outputs, batch)
         # Measuring here, and not beside the terms, also covers `compute_loss_func` and a `compute_loss` override.
         if has_reconstruction(outputs) and not self._parts.settings.prediction_loss_only:
             self.add_sums(inside_forward(model, lambda _: (None, self._sums(outputs, self._parts.for_loss(batch))))[1])

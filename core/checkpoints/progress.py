@@ -40,6 +40,7 @@ class Progress:
     """One call of `train`, which starts afresh or from the checkpoint `resumed_from`.
 
     Attributes:
+        unfrozen: The parameters that have joined the optimizer since the first step, in that order.
         layout: The sizes that decide which rows each step gets.
         preempted: Whether a signal has cut the run short.
         restores_random_state: Whether the resumed loader loads the checkpoint's random state, so upstream must not.
@@ -49,6 +50,7 @@ class Progress:
         self.resumed_from = Path(resumed_from) if resumed_from else None
         self._manifest = read_manifest(self.resumed_from) if self.resumed_from else {}
         self.skips = SkipCount(**self._manifest.get("skipped_steps", {}))
+        self.unfrozen: list[str] = list(self._manifest.get("unfrozen", ()))
         self.position = DataPosition()
         self.layout: dict[str, int | None] = {}
         self.preempted = self.restores_random_state = False
@@ -88,7 +90,7 @@ class Progress:
         self._step = step
 
     def manifest_entries(self) -> dict[str, Any]:
-        return {"skipped_steps": asdict(self.skips), "data_layout": self.layout}
+        return {"skipped_steps": asdict(self.skips), "data_layout": self.layout, "unfrozen": self.unfrozen}
 
     def note_saved(self) -> None:
         self._saved_at = self._step, self.position.epoch_ended

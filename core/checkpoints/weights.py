@@ -86,9 +86,27 @@ def _outside_adapter(model: Any) -> list[str]:
     ]
 
 
-def is_plain(folder: Path) -> bool:
-    """Whether `load_weights` reads `folder` better than `Trainer` does, which knows adapters and an engine's shards."""
-    return bool(weight_files(folder)) or (folder / PROMPT_ENCODER_NAME).exists()
+def is_plain(model: nn.Module, folder: Path) -> bool:
+    """Whether `load_weights` reads `folder`, which it doesn't if that holds an engine's shards."""
+    return bool(weight_files(folder) or _adapter_files(model, folder))
+
+
+def _adapter_files(model: nn.Module, folder: Path) -> dict[str, Path]:
+    """The file of each of the model's adapters. PEFT gives each a folder, except the one called `default`."""
+
+    def file_in(place: Path) -> Path | None:
+        return next(
+            (place / n for n in (ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME) if (place / n).is_file()), None
+        )
+
+    names = list(getattr(model, "peft_config", ()))
+    files = {name: file for name in names if (file := file_in(folder / name))}
+    if outer := file_in(folder):
+        # transformers writes its active adapter there, whatever that is called.
+        is_peft_default = "default" in names and not isinstance(model, PreTrainedModel)
+        active: Any = ["default"] if is_peft_default or not names else model.active_adapters
+        files.setdefault((active() if callable(active) else active)[0], outer)
+    return files
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -113,11 +131,11 @@ def load_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     if files := weight_files(folder):
         _load_model(model, files)
         return
-    for name in ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME:
-        if (folder / name).is_file():
-            _load_adapter(model, folder / name)
-            load_beside_adapter(model, folder)
-            return
+    if adapters := _adapter_files(model, folder):
+        for name, file in adapters.items():
+            _load_adapter(model, name, file, folder)
+        load_beside_adapter(model, folder)
+        return
     raise CheckpointError(f"{folder} holds no {SAFE_WEIGHTS_NAME}. Name a checkpoint, or a folder from save_model.")
 
 
@@ -141,22 +159,27 @@ def _load_model(model: nn.Module, files: list[Path]) -> None:
     _report(model, folder, missing, unexpected)
 
 
-def _load_adapter(model: nn.Module, file: Path) -> None:
+def _load_adapter(model: nn.Module, name: str, file: Path, folder: Path) -> None:
     from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
     if not hasattr(model, "peft_config"):
         raise CheckpointError(f"{file} is a PEFT adapter, but {type(model).__name__} has none. Apply the same config.")
     saved = read_weights(file)
-    missing = sorted(get_peft_model_state_dict(model, save_embedding_layers=False).keys() - saved.keys())
+    if isinstance(model, PreTrainedModel):
+        # transformers saves an adapter under the names that a `PeftModel` would give it.
+        saved = {key.removeprefix("base_model.model."): value for key, value in saved.items()}
+    missing = sorted(
+        get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False).keys() - saved.keys()
+    )
     if missing:
         raise CheckpointError(f"{file} lacks the keys {abridged(missing)}. Apply the PEFT config that was saved.")
-    encoder, whole = getattr(model, "prompt_encoder", None), file.with_name(PROMPT_ENCODER_NAME)
+    encoder, whole = getattr(model, "prompt_encoder", None), folder / PROMPT_ENCODER_NAME
     weights = read_weights(whole) if encoder is not None and whole.exists() else {}
     # Loaded for inference, the model has no network in its prompt encoder, and takes that network's output.
-    if encoder is not None and weights.keys() == encoder.state_dict().keys() and "default.embedding.weight" in weights:
+    if encoder is not None and weights.keys() == encoder.state_dict().keys() and f"{name}.embedding.weight" in weights:
         _load_into(encoder, weights, whole)
-        saved["prompt_embeddings"] = weights["default.embedding.weight"]
-    set_peft_model_state_dict(model, saved)
+        saved["prompt_embeddings"] = weights[f"{name}.embedding.weight"]
+    set_peft_model_state_dict(model, saved, name)
 
 
 def _missing(model: nn.Module, loaded: set[str]) -> list[str]:

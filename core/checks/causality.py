@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...errors import ModelError
 from ...losses.term import IGNORE_INDEX
 from ...models.boundary.probes import as_probed, precisely
+from ...models.boundary.randomness import seeded
 from ...models.boundary.rounding import SINGLE_PRECISION, is_close
 from ..model.forward import forward_arguments, read_logits
 from ..upstream.engine import has_sharded_parameters, unwrap
@@ -49,10 +50,14 @@ def check_causal(model: nn.Module, inputs: Mapping[str, Any], labels: Tensor) ->
     changed = arguments[name].clone()
     changed[0, -1] = -changed[0, -1] if changed.is_floating_point() else (changed[0, -1] - 1).abs()
 
+    def prediction(row: Tensor) -> Tensor:
+        # Noise that eval mode leaves on must be the same in both calls.
+        with seeded(0, tokens.device):
+            logits = read_logits(model(**arguments | {name: as_probed(row)}))[0, -2].float()
+        return logits - logits[logits.abs() < 1e4].mean()
+
     def predictions() -> list[Tensor]:
-        rows = (as_probed(each) for each in (arguments[name], changed))
-        logits = [read_logits(model(**arguments | {name: each}))[0, -2].float() for each in rows]
-        return [each - each[each.abs() < 1e4].mean() for each in logits]
+        return [prediction(arguments[name]), prediction(changed)]
 
     def leaks(with_hooks: bool) -> bool:
         try:

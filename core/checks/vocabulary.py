@@ -17,7 +17,10 @@ def vocabulary_sizes(model: Any) -> dict[str, int]:
     sizes = {}
     with suppress(AttributeError, NotImplementedError):
         sizes["input_ids"] = model.get_input_embeddings().num_embeddings
-        sizes["labels"] = model.get_output_embeddings().out_features
+        head = model.get_output_embeddings()
+        # When PEFT ties a head that it has copied, the two sizes are noted the wrong way round.
+        is_swapped = head.weight.shape == (head.in_features, head.out_features) and head.weight.is_floating_point()
+        sizes["labels"] = head.in_features if is_swapped else head.out_features
     return sizes
 
 

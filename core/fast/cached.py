@@ -140,7 +140,7 @@ class Cached(Interceptor):
         return left_padding
 
     def run_hook(self, hook: Hook, module: nn.Module, *values: Any) -> Any:
-        """Run a hook of the user's. One that only looks can't change the result, and so calls for no check."""
+        """Run a hook of the user's. One that only looks calls for no check, unless other code may use what it saw."""
         if not self._is_decoding:
             return hook(module, *values)
         tensors = [each for each in tree_flatten(values)[0] if isinstance(each, Tensor)]
@@ -148,7 +148,8 @@ class Cached(Interceptor):
         copies = [each.clone() for each in tensors] if unvouched is None else []
         self.unvouched = unvouched or f"{type(module).__name__} has a hook"
         result = hook(module, *values)
-        if result is None and unvouched is None and all(map(torch.equal, tensors, copies)):
+        is_alone = unvouched is None and foreign_code(self.model, own_hooks=False, inner_hooks=False) is None
+        if result is None and is_alone and all(map(torch.equal, tensors, copies)):
             self.unvouched = None
         return result
 

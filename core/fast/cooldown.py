@@ -1,7 +1,11 @@
 """Which fast paths were tried in vain lately, and are therefore left off for a while."""
 
 import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
+
+from ..upstream.attributes import temporarily
 
 # A pass that falls back late does some work twice, so it must be rare.
 PASSES = 100
@@ -40,6 +44,11 @@ class Cooldown:
 
     def release(self) -> None:
         self._entries, self._held = (self._held or {}) | self._entries, None
+
+    def as_now(self) -> Callable[[], AbstractContextManager[None]]:
+        """Gives a block in which the same paths are off as now, so that a call which is repeated runs the same way."""
+        entries = dict(self._entries)
+        return lambda: temporarily(self, _entries=dict(entries))
 
     def save(self, checkpoint: Path, process: int) -> None:
         if self._entries:

@@ -50,7 +50,12 @@ class FastPaths:
         off: If given, why no fast path is to be taken.
         sharded: Whether each call of a layer is a collective, so that every process must make the same calls.
         fused: Whether to use fused and compiled kernels, and captured graphs.
+
+    Attributes:
+        keeps_draws: Whether a backbone with dropout is to run as it is called, so that it draws the same numbers.
     """
+
+    keeps_draws = False
 
     def __init__(self, off: str | None = None, sharded: bool = False, fused: bool = False) -> None:
         self.off, self.sharded, self.report, self.cooldown = off, sharded, Report(off), Cooldown()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..batches import is_right_padded
-from ..model.parts import why_not_packed
+from ..model.parts import has_dropout, why_not_packed
 from ..model.stock import foreign_code
 from . import layouts
 from .call import Call, Unsupported
@@ -106,6 +106,8 @@ class Unpadded(Interceptor):
         self.require_allowed()
         if reason := self.paths.why_resting(PACKING, backbone):
             raise Unsupported(reason)
+        if self.paths.keeps_draws and has_dropout(backbone):
+            raise Unsupported("its dropout would draw other numbers than under Trainer")
         if reason := foreign_code(backbone, own_hooks=False):
             raise Unsupported(f"{reason}, and that code may need the padded batch")
         # The look waits for the device. A micro-batch that runs ahead has no gradients for a reason of our own.

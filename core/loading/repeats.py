@@ -2,17 +2,20 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher
+from torch import Tensor
 from torch.utils.data import IterableDataset
 from transformers import TrainingArguments
 from transformers.trainer_utils import has_length
 
+from ...collators.columns import SIZES
 from ...losses.base import Batch
 from ..batches import count_rows, take_rows
+from .columns import is_flat
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +86,7 @@ def without_repeats(batch: Batch, accelerator: Accelerator, batch_size: int, is_
         return batch, True
 
     full = rows_in_all(accelerator, batch_size)
-    if _REAL_ROWS in batch:
+    if isinstance(batch, Mapping) and _REAL_ROWS in batch:
         batch = dict(batch)
         real = batch.pop(_REAL_ROWS)
         loader.remainder = real % full  # With this, the gathered predictions lose the repeats too.
@@ -100,7 +103,14 @@ def without_repeats(batch: Batch, accelerator: Accelerator, batch_size: int, is_
     mine = min(each, real - accelerator.process_index * each)
     if mine == each:
         return batch, True
-    if count_rows(batch) != each and mine > 0:
+    if not is_flat(batch):
+        logger.warning("The collator makes no dict of columns, so the rows repeated to fill the last batch stay in it.")
+        return batch, True
+    first = next((value for value in batch.values() if isinstance(value, Tensor) and value.ndim), None)
+    has_parts = first is not None and SIZES in batch and not any(batch[SIZES]) and len(first) != each
+    if has_parts and mine <= 0:
+        return batch, False
+    if (count_rows(batch) != each or has_parts) and mine > 0:
         logger.warning("The collator merges rows, so those repeated to fill the last batch can't be left out.")
         return batch, True
     return take_rows(batch, range(max(mine, 1))), mine > 0

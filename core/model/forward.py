@@ -64,9 +64,11 @@ def forward_arguments(model: nn.Module, batch: Batch) -> dict[str, Any]:
     return {name: value for name, value in batch.items() if name != SIZES}
 
 
-def call_forward(model: nn.Module, batch: Batch) -> Any:
-    """`model(**batch)`, less the columns that it doesn't accept."""
+def call_forward(model: nn.Module, batch: Batch, everything: bool = False) -> Any:
+    """`model(**batch)`, less the columns that it doesn't accept. With `everything`, any `**kwargs` accept them all."""
     arguments = forward_arguments(model, batch)
+    if everything and any(each.kind is each.VAR_KEYWORD for each in forward_parameters(model).values()):
+        arguments = {name: value for name, value in batch.items() if name != SIZES}
     for name, parameter in forward_parameters(model).items():
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if parameter.default is parameter.empty and not variadic and name not in arguments:

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ...models.boundary.probes import without_checkpointing
 from ..upstream.attributes import temporarily
 from ..upstream.layers import checkpointing_through
 from ..upstream.models import has_neftune
@@ -22,7 +23,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     for module, _ in modes:
         module.training = False
     try:
-        yield
+        with without_checkpointing(model):
+            yield
     finally:
         for module, training in modes:
             module.training = training

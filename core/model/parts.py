@@ -118,3 +118,17 @@ def argument_names(backbone: nn.Module) -> tuple[str, ...]:
 def _names_of(forward: Callable[..., Any]) -> tuple[str, ...]:
     parameters = inspect.signature(forward).parameters.values()
     return tuple(each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))[1:]
+
+
+def has_dropout(model: nn.Module) -> bool:
+    """Whether some layer in train mode has a rate of dropout above 0."""
+    layers = [each for each in model.modules() if each.training]
+    rates = [each.p for each in layers if isinstance(each, nn.Dropout)]
+    rates += [value for each in layers for name, value in vars(each).items() if "drop" in name or "jitter" in name]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def adds_to_loss(model: nn.Module) -> bool:
+    """Whether a PEFT tuner in `model` has a forward of its own, as AdaLoRA has for its orthogonality penalty."""
+    tuners = (type(each) for each in model.modules() if type(each).__module__.startswith("peft.tuners."))
+    return any("forward" in vars(each) and hasattr(each, "inject_adapter") for each in tuners)

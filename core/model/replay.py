@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
+from transformers import PreTrainedConfig
 
 from ...errors import ModelError
 from ...models.boundary.interception import assigned
@@ -29,7 +30,7 @@ class _Weight(NamedTuple):
 
 
 class ModelState:
-    """A model at one moment: its modes, hooks, adapters and other attributes, and each parameter's memory and flag.
+    """A model at one moment: its modes, hooks, adapters, config and the like, and each parameter's memory and flag.
 
     It copies no weights, so it can't undo a change in place. `Replay.require_same` finds those.
     """
@@ -38,6 +39,8 @@ class ModelState:
         self.model = model
         self._saved = [(vars(each), _copied(vars(each))) for each in model.modules()]
         self._saved[0] = vars(model), _copied(self._root())
+        configs = {id(c): c for now, _ in self._saved if isinstance(c := now.get("config"), PreTrainedConfig)}
+        self._saved += [(vars(each), _copied(vars(each))) for each in configs.values()]
         # A frozen weight that is quantized or offloaded holds more than its values.
         self._weights = [
             _Weight(each, each.detach(), each.requires_grad, 0 if each.is_inference() else times_changed(each))
@@ -150,6 +153,7 @@ class Replay:
 
 def changed_in_place(wanted: str) -> ModelError:
     return ModelError(
-        f"Your code reads {wanted}, which the fast path had left out, but the model's weights have been changed in "
-        "place since that call, so it can't be repeated. Read them before the change, or set fast_path=False."
+        f"Your code reads or keeps {wanted}, which the fast path had left out, but the model's weights have been "
+        "changed in place since that call, so it can't be repeated. Read them before the change, or set "
+        "fast_path=False."
     )

@@ -8,7 +8,7 @@ from torch import nn
 from ...models.boundary.hooks import Hook, home_of, hooks_of, is_users
 from ...models.boundary.interception import assigned
 from ..upstream.engine import is_engine_hook
-from ..upstream.models import is_compiled, is_hub_kernel, under_accelerate
+from ..upstream.models import has_assigned_loss, is_compiled, is_hub_kernel, under_accelerate
 
 _LIBRARIES = ("transformers.", "torch.", "peft.", "bitsandbytes.", "kernels.", "liger_kernel.")
 _MODELS = ("transformers.", "peft.", "torch.distributed.fsdp")
@@ -54,6 +54,12 @@ def foreign_code(model: nn.Module, own_hooks: bool = True, inner_hooks: bool = T
         if (inner_hooks if name else own_hooks) and any(map(is_foreign_hook, hooks_of(module))):
             return f"{where} has a hook"
     return None
+
+
+def has_users_forward(module: nn.Module) -> bool:
+    """Whether the user's code has the last word on what `module` returns, or on its loss."""
+    is_ours = home_of(type(module).forward).startswith(_LIBRARIES) and replaced_forward(module) is None
+    return not is_ours or any(map(is_foreign_hook, hooks_of(module))) or has_assigned_loss(module)
 
 
 def is_foreign_hook(hook: Hook) -> bool:

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 
 from ..averaging import MovingAverage, check_averaging
 from .parameters import LossParameters
-from .side_optimizer import NewOptimizer
+from .side_optimizer import NewOptimizer, settle_weights
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Companions:
 
     def end_run(self, optimizer: Any) -> None:
         if self._average:
-            _settle_weights(optimizer)
+            settle_weights(optimizer)
             self._average.end_run()
 
     def averaged(self, model: nn.Module, optimizer: Any) -> AbstractContextManager[None]:
@@ -86,7 +86,7 @@ class Companions:
         if average.is_outdated:
             logger.warning("The model's weights have changed since training, so they are evaluated, not their average.")
             return nullcontext()
-        _settle_weights(optimizer)
+        settle_weights(optimizer)
         return average.in_source()
 
     def save(self, model: nn.Module, checkpoint: Path, for_resume: bool) -> None:
@@ -98,9 +98,3 @@ class Companions:
         self.loss.load(model, checkpoint, for_resume)
         if average := self.average(model):
             average.load(checkpoint)
-
-
-def _settle_weights(optimizer: Any) -> None:
-    """A schedule-free optimizer rewrites the weights before an evaluation. It must not do so to the average."""
-    if to_eval_mode := getattr(optimizer, "eval", None):
-        to_eval_mode()

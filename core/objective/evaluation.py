@@ -17,7 +17,7 @@ from ...losses.term import IGNORE_INDEX, Per, Term
 from ...metrics.adapters import MetricSet
 from ...metrics.tally import Sums, Tally
 from ..batches import count_rows
-from .predictions import labels_in, per_row
+from .predictions import as_predictions, labels_in, per_row
 from .step import denominator, numerator
 from .terms import SOLE_TERM, term_logs
 
@@ -51,6 +51,9 @@ class Evaluation:
         self.counts = True
         """False while the batch is only there to keep this process in step with the others."""
         self._built_in, self._losses = Tally(), LossSums()
+        self.chosen_figures = {f"{request.prefix}_{SOLE_TERM}"}
+        """The names of the loss, and of the figures that the user asked for."""
+        self._rows: int | None = None
         self._fed_metrics = False
         self._columns: list[str] = []
         self._gave: tuple[bool, bool] | None = None
@@ -59,6 +62,7 @@ class Evaluation:
     def begin_batch(self, batch: Batch, counts: bool) -> Batch:
         """Take note of a batch, and return what of it goes on to the model."""
         self.counts, self._columns, self.batches = counts, list(batch), self.batches + 1
+        self._rows = count_rows(batch)
         return batch
 
     def can_score(self, batch: Batch) -> bool:
@@ -72,10 +76,14 @@ class Evaluation:
         if self.counts:
             self._losses.add_terms(terms, weights, objective, batch)
 
-    def add_outputs(self, model: nn.Module, loss: Tensor | None, outputs: Any, batch: Batch) -> None:
-        """Add what `compute_loss` returned, whoever wrote it."""
-        if self.counts and loss is not None:
-            self._losses.add_returned(loss, count_rows(batch))
+    def add_loss(self, loss: Tensor | None) -> None:
+        """Add what `prediction_step` returned for the batch that has begun, whoever wrote it or `compute_loss`."""
+        rows, self._rows = self._rows, None
+        if self.counts and loss is not None and rows is not None:
+            self._losses.add_returned(loss, rows)
+
+    def add_outputs(self, model: nn.Module, outputs: Any, batch: Batch) -> None:
+        """Add the outputs that `compute_loss` returned."""
         if self.request.metrics and (pair := self.metric_inputs(outputs, batch)) is not None:
             self._feed(pair)
 
@@ -92,12 +100,13 @@ class Evaluation:
         return predictions, labels
 
     def predictions(self, outputs: Any, batch: Batch, ignore_keys: Sequence[str]) -> tuple[Any, Any]:
-        """The predictions and labels of this kind of model, with a row for each example."""
-        return per_row(outputs, count_rows(batch), ignore_keys), labels_in(batch, self.request.label_names)
+        """The predictions and labels of this kind of model."""
+        return as_predictions(outputs, ignore_keys), labels_in(batch, self.request.label_names)
 
     def metric_inputs(self, outputs: Any, batch: Batch) -> tuple[Any, Any] | None:
         """What `metrics=` is fed: predictions and references, as tensors or lists."""
         predictions, labels = self.predictions(outputs, batch, [])
+        predictions = per_row(predictions, count_rows(batch))
         return None if labels is None else (predictions[0] if isinstance(predictions, tuple) else predictions, labels)
 
     def summarise(self, means: Mapping[str, Tensor]) -> dict[str, float]:
@@ -107,7 +116,8 @@ class Evaluation:
     def figures(self, upstream: Mapping[str, float]) -> dict[str, float]:
         """All the figures, given those of upstream's loop. Every process must call this."""
         own = self.summarise(means) if (means := self._built_in.means()) else {}
-        own |= self.request.metrics.compute() if self._fed_metrics else {}
+        own |= (chosen := self.request.metrics.compute() if self._fed_metrics else {})
+        self.chosen_figures |= self._prefixed(chosen).keys()
         # `compute_metrics` wins over a built-in metric of the same name.
         return self._prefixed(own) | dict(upstream) | self._prefixed(self._losses.means())
 
@@ -120,7 +130,7 @@ class Evaluation:
             f"label_names. The batches have {', '.join(map(repr, self._columns))}."
         )
         if not self._gave[0] or by_batch:
-            cause = advice if self._gave[0] else "The model returns no tensor with a row for each example."
+            cause = advice if self._gave[0] else "The model returns no tensor besides its loss."
             logger.warning(f"compute_metrics was not called. {cause}")
             return {}
         logger.warning(f"compute_metrics gets label_ids=None. {advice}")

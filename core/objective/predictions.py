@@ -10,14 +10,28 @@ from ...collators.columns import collate_column
 from ...losses.base import Batch
 
 
-def per_row(outputs: Any, rows: int, ignore_keys: Collection[str] = ()) -> Any:
-    """The parts of `outputs` that have a row for each example: the one part, a tuple of them, or None.
+def as_predictions(outputs: Any, ignore_keys: Collection[str] = ()) -> Any:
+    """What `Trainer` makes of a model's output: all but the loss, in its order. That is one part, a tuple, or None.
 
-    Losses, other scalars and caches have no rows to put in order, and would break the gathering.
+    What holds no tensor, such as a cache or a string, can't be gathered and is left out.
     """
     if isinstance(outputs, Mapping):
         outputs = [value for key, value in outputs.items() if key != "loss" and key not in ignore_keys]
-    parts = _with_rows(outputs, rows)
+    elif isinstance(outputs, tuple | list) and outputs and isinstance(outputs[0], Tensor) and not outputs[0].ndim:
+        outputs = outputs[1:]
+    elif isinstance(outputs, Tensor) and not outputs.ndim:
+        return None
+    return _one_or_tuple(_with_rows(outputs, None))
+
+
+def per_row(outputs: Any, rows: int, ignore_keys: Collection[str] = ()) -> Any:
+    """The parts of `outputs` that have a row for each example: the one part, a tuple of them, or None."""
+    if isinstance(outputs, Mapping):
+        outputs = [value for key, value in outputs.items() if key != "loss" and key not in ignore_keys]
+    return _one_or_tuple(_with_rows(outputs, rows))
+
+
+def _one_or_tuple(parts: Any) -> Any:
     if not isinstance(parts, tuple | list):
         return parts
     return parts[0] if len(parts) == 1 else tuple(parts)
@@ -35,7 +49,7 @@ def labels_in(batch: Batch, names: Sequence[str]) -> Any:
 def refill(parts: Any, rows: int, missing: int) -> Any:
     """Repeat the last of `rows` rows. Gathering needs the same shape on every process, and drops the surplus."""
     if isinstance(parts, Tensor):
-        repeats = parts[-1:].expand(missing, *parts.shape[1:]) if missing and len(parts) == rows else None
+        repeats = parts[-1:].expand(missing, *parts.shape[1:]) if missing and parts.shape[:1] == (rows,) else None
         return (parts if repeats is None else torch.cat([parts, repeats])).detach()
     if isinstance(parts, Mapping):
         return {key: refill(part, rows, missing) for key, part in parts.items()}
@@ -47,9 +61,10 @@ def refill(parts: Any, rows: int, missing: int) -> Any:
     return parts
 
 
-def _with_rows(value: Any, rows: int) -> Any:
+def _with_rows(value: Any, rows: int | None) -> Any:
+    """The tensors in `value` that have this many rows, or with None all of them."""
     if isinstance(value, Tensor):
-        return value if value.ndim and len(value) == rows else None
+        return value if rows is None or (value.ndim and len(value) == rows) else None
     if isinstance(value, Mapping):
         return {key: part for key in value if (part := _with_rows(value[key], rows)) is not None} or None
     if isinstance(value, tuple | list):

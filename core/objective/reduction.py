@@ -76,7 +76,16 @@ def _find(model: nn.Module, batch: Batch, takes_count: bool) -> Finding:
     counts = min(int(real[row].sum()), _LABELS), 1 + has_first
     kept = torch.stack([real[row].cumsum(0) <= count for count in counts]).view(2, *labels.shape[1:])
     pair = take_rows(batch, [row, row])
-    pair["labels"] = pair["labels"].masked_fill(sent(~kept, pair["labels"].device), IGNORE_INDEX)
+    own, device = labels[[row, row]].masked_fill(~kept, IGNORE_INDEX), batch["labels"].device
+    if counts[0] > counts[1] and not own.is_floating_point():
+        # Class weights show only where the classes differ, so the row's last label becomes a neighbour of its first.
+        places = kept[0].flatten().nonzero()[:, 0]
+        own.view(2, -1)[0, places[-1]] = (own.view(2, -1)[0, places[0]] - 1).abs()
+    pair["labels"] = sent(own, device)
+    if isinstance(mask := pair.get("attention_mask"), Tensor) and mask.shape == kept.shape == (2, real.shape[1]):
+        # A mean over the mask would pass for one over examples if both rows had the same.
+        is_needed = torch.stack([torch.ones_like(kept[0]), kept[1].flip(0).cumsum(0).flip(0) > 0])
+        pair["attention_mask"] = mask * sent(is_needed | ~kept[1].any(), mask.device)
 
     def loss(rows: Sequence[int], factor: int = 1) -> float:
         given = take_rows(pair, rows)

@@ -71,3 +71,9 @@ class SideOptimizer:
             raise CheckpointError(
                 f"{file} doesn't fit the loss's parameters ({error}). Build the loss as it was when it was saved."
             ) from error
+
+
+def settle_weights(optimizer: Any) -> None:
+    """A schedule-free optimizer trains other weights than those that it evaluates. Give the model the latter."""
+    if to_eval_mode := getattr(optimizer, "eval", None):
+        to_eval_mode()

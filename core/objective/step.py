@@ -94,6 +94,8 @@ class Step:
         self._own_counts: dict[Per, Tensor | int] = {}
         self._denominators: dict[Per, Tensor | int] = {}
         self._seen: list[Batch] = []
+        self._rows_seen = 0
+        self._term_counts: dict[str, Tensor | int] = {}
         self._loaded: list[tuple[Batch, bool]] = []
 
     @property
@@ -133,6 +135,7 @@ class Step:
             # With no other micro-batch to wait for, the rows are counted as the loss sees them, whatever changed.
             self._own_counts, self._denominators = {}, {}
             batches = [batch] if batches and count_rows(batch) == count_rows(batches[0]) else batches
+        self._rows_seen += count_rows(batch) * counts
         if counts and batches is self.batches:
             self._seen.append(batch)
         if self._accelerator and not self._denominators:
@@ -148,11 +151,20 @@ class Step:
         total, per = numerator(name, term, batch), _labelled if term.per == "token" else term.per
         if per not in self._denominators:
             self._count([per], self.batches if among is None else among)
+        self._term_counts[name] = self._denominators[per]
         return _divide(total, self._denominators[per] if counts else 0)
 
     def record(self, name: str, share: Tensor) -> None:
         """Add a micro-batch's share to the term's value in the log."""
         self.terms[name] = self.terms[name] + share.detach() if name in self.terms else share.detach()
+
+    def logged(self) -> dict[str, tuple[Tensor, Tensor | bool]]:
+        """Each term's value, and whether it had anything to count. An override may have run the rows several times."""
+        runs = max(self._rows_seen / max(sum(map(count_rows, self.batches)), 1), 1) if self.terms else 1
+        return {
+            name: (value if runs == 1 else value / runs, self._term_counts.get(name, 1) != 0)
+            for name, value in self.terms.items()
+        }
 
     def check_counts(self) -> None:
         """Raise `LossError` if the batches that the loss saw don't add up to the denominators that it was given."""

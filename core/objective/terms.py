@@ -65,13 +65,16 @@ def term_logs(values: Mapping[str, Any]) -> dict[str, float]:
 
 
 class TermLog:
-    """Each term's mean over the steps since the last log entry. Like `loss`, it leaves out skipped steps."""
+    """Each term's mean over the steps since the last log entry. Like `loss`, it leaves out skipped steps.
+
+    It also leaves out a step in which the term had nothing to count, unless all were such.
+    """
 
     def __init__(self) -> None:
         self._tally = Tally()
-        self._steps: dict[str, list[Tensor]] = {}
+        self._steps: dict[str, list[tuple[Tensor, Tensor | bool]]] = {}
 
-    def add(self, terms: Mapping[str, Tensor], skipped: bool) -> None:
+    def add(self, terms: Mapping[str, tuple[Tensor, Tensor | bool]], skipped: bool) -> None:
         for name, value in terms.items():
             self._steps.setdefault(name, []).extend([] if skipped else [value])
         if any(len(values) >= 256 for values in self._steps.values()):
@@ -86,4 +89,12 @@ class TermLog:
     def _add_up(self) -> None:
         # Many steps are added at once, because a small model's step would feel each of these operations.
         steps, self._steps = self._steps, {}
-        self._tally.add({name: (torch.stack(v).sum() if v else torch.zeros(()), len(v)) for name, v in steps.items()})
+        self._tally.add({name: _sum_and_count(values) for name, values in steps.items()})
+
+
+def _sum_and_count(steps: list[tuple[Tensor, Tensor | bool]]) -> tuple[Tensor, Tensor | float]:
+    if not steps:
+        return torch.zeros(()), 0
+    values, counts = zip(*steps, strict=True)
+    # The least bit of a count makes the mean of empty steps 0, where that of skipped ones is unknown.
+    return torch.stack(values).sum(), sum(counts) + torch.finfo(torch.float32).tiny

@@ -53,10 +53,12 @@ class RolloutEvaluation:
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         # These describe the current batch: this process's rows and tokens, and the real rows of all processes.
         self._rows = self._tokens = self._real = 0
+        self.has_begun = False
         self._mean_length: float | None = None
         self._counts: dict[str, float] = {}
 
     def begin_batch(self, rows: int) -> None:
+        self.has_begun = True
         self._rows, self._real = rows, int(min(rows * self._processes, self._rows_left))
 
     @property
@@ -112,7 +114,7 @@ class RolloutEvaluation:
 
     def end_batch(self, loss: Tensor, loss_type: str, metrics: dict[str, list[float]]) -> None:
         """Undo the divisions in this process's loss and in TRL's `metrics`, which are taken out."""
-        self._rows_left -= self._real
+        self._rows_left, self.has_begun = self._rows_left - self._real, False
         self._loss.add({"loss": self._sum_and_count(loss, loss_type)[:2]})
         if self.own_losses.awaits_returned:
             self.own_losses.add_returned(loss, self.own_real_rows)

@@ -54,7 +54,7 @@ class PolicyObjective:
         coupling, self._coupling = self._coupling, None
         if coupling is not None:
             coupling.end_step()
-            self.log.add(coupling.step.terms, skipped)
+            self.log.add(coupling.step.logged(), skipped)
 
     def __call__(
         self,

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...errors import LossError
 from ...models.boundary.randomness import RandomState
-from ..fast.deferred.reading import some_rows
+from ..fast.deferred.reading import row_sampler
 from ..fast.paths import FastPaths
 from ..model.replay import ModelState, Replay
+from ..model.stock import foreign_code
 
 _LAST_LAYER_ONLY = "last layer only"
 
@@ -32,15 +34,24 @@ class HiddenStates:
     def observe(self, backbone: nn.Module, call: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         paths, every_layer = self._paths, keywords | {"output_hidden_states": True}
         draws = RandomState(device := next(backbone.parameters()).device)
-        output = call(**every_layer if paths.why_resting(_LAST_LAYER_ONLY, backbone) else keywords)
+        # Code of the user's within the backbone must not see a batch twice.
+        keeps_all = paths.why_resting(_LAST_LAYER_ONLY, backbone) or (
+            paths.current.runs_users_code and torch.is_grad_enabled() and foreign_code(backbone, own_hooks=False)
+        )
+        as_then = paths.cooldown.as_now()
+        output = call(**every_layer if keeps_all else keywords)
+
+        def again() -> Any:
+            with as_then():
+                return call(**every_layer)
+
         last, layers = _states_in(output)
         if layers is not None or last is None or not paths.current.runs_users_code:
             self._calls.append((last, lambda: layers))
             return output
         replay = Replay(None if paths.sharded else ModelState(backbone), draws, device)
-        self._calls.append(
-            (last, cache(partial(_repeated, paths, replay, backbone, partial(call, **every_layer), last)))
-        )
+        repeated = partial(_repeated, paths, replay, backbone, again, last, row_sampler(last))
+        self._calls.append((last, cache(repeated)))
         return output
 
     def layer(self, index: int, returned: Any) -> Tensor:
@@ -61,15 +72,22 @@ class HiddenStates:
         return layers[index]
 
 
-def _repeated(paths: FastPaths, replay: Replay, backbone: nn.Module, call: Callable[[], Any], last: Tensor) -> Any:
+def _repeated(
+    paths: FastPaths,
+    replay: Replay,
+    backbone: nn.Module,
+    call: Callable[[], Any],
+    last: Tensor,
+    sample: Callable[[Tensor], Tensor],
+) -> Any:
     paths.rest(_LAST_LAYER_ONLY, backbone, "the loss reads an inner layer", passes=None)
     outputs = []
 
     def repeat() -> Tensor:
         outputs.append(_states_in(call()))
-        return some_rows(outputs[-1][0])
+        return sample(outputs[-1][0])
 
-    replay.require_same(repeat, some_rows(last), "an inner layer's hidden states")
+    replay.require_same(repeat, sample(last), "an inner layer's hidden states")
     return outputs[0][1]
 
 

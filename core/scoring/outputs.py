@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -62,6 +63,8 @@ class TokenOutputs:
         self._usual_extras, self._rescore = usual_extras, rescore
         self._statistics: dict[str, Tensor] = {}
         self._temperature = temperature
+        # What is computed when first read is kept, so it must have its graph even if that read is under `no_grad`.
+        self._as_called = partial(torch.set_grad_enabled, torch.is_grad_enabled())
         self._own_rows = torch.arange(len(labels))
         self.token_shape = labels.shape
         self._labels = sent(on_host(labels).flatten()[on_host(scored)], scored.device)
@@ -92,7 +95,18 @@ class TokenOutputs:
         logits, columns = read_logits(self._exact), self._forward.columns[self._own_rows]
         if logits.shape[:2] == columns.shape and (columns == torch.arange(columns.shape[1])).all():
             return logits
-        return logits[self._own_rows[:, None], columns]
+        with self._as_called():
+            return logits[self._own_rows[:, None], columns]
+
+    @property
+    def returned(self) -> Any:
+        """The model's own output with the true values at the padding, and with `logits` for its logits."""
+        raw, own = self._exact, read_logits(self._exact)
+        if isinstance(raw, Mapping):
+            fields = {name: self.logits if each is own else each for name, each in raw.items()}
+            return fields if len(self._own_rows) == len(own) else self.logits
+        is_whole = isinstance(raw, tuple | list) and len(self._own_rows) == len(own)
+        return [self.logits if each is own else each for each in raw] if is_whole else self.logits
 
     @property
     def aux_loss(self) -> Tensor | None:
@@ -130,7 +144,7 @@ class TokenOutputs:
         # The function is kept with the graph, and must not keep these outputs alive.
         inputs = [each if isinstance(each, Tensor) else (each._temperature, each._places) for each in given]
         logits = [each._forward.logits for each in given if not isinstance(each, Tensor)]
-        return self._spread(read(partial(_mapped, fn, inputs), *logits, runs_users_code=True)[0])
+        return self._spread(read(partial(_mapped, _as_it_is_now(fn), inputs), *logits, runs_users_code=True)[0])
 
     def under(self, model: nn.Module) -> TokenOutputs:
         """The outputs of another model, such as a teacher, for the same batch. It runs without dropout or gradient."""
@@ -173,7 +187,8 @@ class TokenOutputs:
 
     @cached_property
     def _exact(self) -> Any:
-        return self._forward.raw if self._forward.padded is None else self._forward.padded()
+        with self._as_called():
+            return self._forward.raw if self._forward.padded is None else self._forward.padded()
 
     def _statistic(self, name: str) -> Tensor:
         if name not in self._statistics:
@@ -181,12 +196,13 @@ class TokenOutputs:
             # everything: a second pass would round the gradient differently, and a resumed run would show it.
             extras = {name, *(self._usual_extras or _EXTRAS)} & _EXTRAS
             names = ["log_probs", "logsumexp", *sorted(extras)]
-            values = read(
-                partial(_statistics, names, self._temperature, self._places, self._labels), self._forward.logits
-            )
+            compute = partial(_statistics, names, self._temperature, self._places, self._labels)
+            with self._as_called():
+                values = read(compute, self._forward.logits)
             self._statistics = dict(zip(names, values, strict=True)) | self._statistics
         self._usual_extras.add(name)
-        return self._spread(self._statistics[name])
+        with self._as_called():
+            return self._spread(self._statistics[name])
 
     def _select(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._scored.device).flatten(0, 1).index_select(0, self._scored)
@@ -202,6 +218,22 @@ def _statistics(
     logits, places = _tempered(logits, temperature, places)
     values = logits.statistics(places, labels, names[2:])
     return [values[name] for name in names]
+
+
+def _as_it_is_now(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """By the backward pass, a loop may have changed the variables that `fn` closes over."""
+    if not (isinstance(fn, FunctionType) and fn.__closure__):
+        return fn
+    frozen = FunctionType(fn.__code__, fn.__globals__, None, fn.__defaults__, tuple(map(_copied, fn.__closure__)))
+    frozen.__kwdefaults__ = fn.__kwdefaults__
+    return frozen
+
+
+def _copied(cell: CellType) -> CellType:
+    try:
+        return CellType(cell.cell_contents)
+    except ValueError:
+        return cell  # The variable has no value yet.
 
 
 def _mapped(fn: Callable[..., Tensor], inputs: Sequence[Any], *logits: PerToken) -> tuple[Tensor, ...]:

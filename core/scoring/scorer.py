@@ -16,7 +16,7 @@ from ...models.boundary.randomness import RandomState
 from ..batches import is_right_padded, part_sizes
 from ..checks.vocabulary import check_token_ids
 from ..devices import on_host, sent
-from ..fast.deferred.reading import some_rows
+from ..fast.deferred.reading import row_sampler
 from ..fast.interceptor import Observer
 from ..fast.paths import FastPaths
 from ..fast.unpadded import Unpadded
@@ -146,11 +146,12 @@ class Scorer:
         if unpadded.zero_padded is None and not may_ask:
             return Forward(logits, columns, raw, partial(states.layer, returned=raw), None)
         replay = Replay(None if self.paths.sharded else ModelState(module), draws, device)
+        sample = row_sampler(logits)
 
         @cache
         def with_layers() -> Any:
             self.paths.rest(_NO_LAYERS, module, "the loss reads hidden states", passes=None)
-            replay.require_same(lambda: some_rows(read_logits(run())), some_rows(logits), "the hidden states")
+            replay.require_same(lambda: sample(read_logits(run())), sample(logits), "the hidden states")
             with replay.as_before():
                 return run(**asks)
 
@@ -158,7 +159,7 @@ class Scorer:
             return states.layer(layer, with_layers() if may_ask else raw)
 
         def padded() -> Any:
-            replay.require_same(lambda: some_rows(read_logits(run())), some_rows(logits), "the whole logits")
+            replay.require_same(lambda: sample(read_logits(run())), sample(logits), "the whole logits")
             unpadded.on_padding_read(unpadded.zero_padded or module)
             with (
                 replay.as_before(),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from ...collators.columns import SIZES
@@ -22,8 +22,11 @@ from ..checks.causality import check_causal
 from ..checks.vocabulary import check_token_ids, vocabulary_sizes
 from ..loading.columns import TOKEN_COLUMNS, with_token_tensors
 from ..model.engines import inside_forward
-from ..model.forward import forward_arguments, own_module
+from ..model.forward import forward_arguments, forward_parameters, own_module
 from ..model.modes import evaluating
+from ..model.parts import adds_to_loss
+from ..model.stock import has_users_forward
+from ..objective.own_loss import mean_as_term, own_count
 from ..prompting.media import NO_CONDITIONS, require_media_is_read, with_media_fitted, with_sizes
 from ..sampling.generation import generate_within_context, generation_config
 from ..sampling.tokens import with_model_defaults
@@ -140,8 +143,15 @@ class TokenFormat(ABC):
 
     # ---- Scoring ----
 
-    def score(self, model: nn.Module, batch: Batch, check: bool = False) -> TokenOutputs | PairOutputs:
-        """The model's predictions of `batch["labels"]`. With `check`, first make sure that it can't see them."""
+    def score(
+        self, model: nn.Module, batch: Batch, check: bool = False, own_loss: bool = False
+    ) -> TokenOutputs | PairOutputs:
+        """The model's predictions of `batch["labels"]`.
+
+        Args:
+            check: Whether to make sure first that it can't see them.
+            own_loss: Whether to give the labels to a model that may add something to its loss.
+        """
 
         def under(other: nn.Module) -> Any:
             with torch.no_grad(), evaluating(other):
@@ -151,12 +161,18 @@ class TokenFormat(ABC):
             module, inputs = self.scoring_inputs(model, batch)
             if check:
                 check_causal(module, inputs, batch["labels"])
+            if own_loss and "labels" not in inputs and _has_own_loss(module):
+                tokens = next(inputs[n] for n in ("decoder_input_ids", "inputs_embeds", "input_ids") if n in inputs)
+                front = tokens.shape[1] - batch["labels"].shape[1]
+                inputs["labels"] = (
+                    nn.functional.pad(batch["labels"], (front, 0), value=IGNORE_INDEX) if front else batch["labels"]
+                )
             if REJECTED["labels"] in batch:
                 return score_pairs(self.scorer, module, inputs, batch, under)
             return self.scorer(module, inputs, batch["labels"], rescore=under)
 
     def default_terms(self, outputs: Any, batch: Batch) -> dict[str, Term]:
-        """The NLL, and a mixture of experts' load-balancing loss."""
+        """The NLL, a mixture of experts' load-balancing loss, and whatever else the model's own loss holds."""
         if isinstance(outputs, PairOutputs):
             raise SettingError(
                 "The rows are pairs, which have no default loss. Pass loss=losses.DPO(reference), or one of your own "
@@ -167,6 +183,10 @@ class TokenFormat(ABC):
             model = own_module(self.model)
             weight = getattr(model, "router_aux_loss_coef", getattr(model.config, "router_aux_loss_coef", 0.0))
             terms["aux"] = Term(outputs.aux_loss, weight=weight)
+        if isinstance(own := getattr(outputs, "loss", None), Tensor):
+            # Whether the difference is 0 doesn't show in its value: a penalty may start there.
+            rest = own.mean() + outputs.log_probs.sum() / own_count("token", batch)
+            terms["model"] = mean_as_term(rest - weight * outputs.aux_loss if "aux" in terms else rest, "token", batch)
         return terms
 
     # ---- Generation ----
@@ -199,6 +219,11 @@ class TokenFormat(ABC):
             return None, tokens
 
         return inside_forward(self.model, work)[1]
+
+
+def _has_own_loss(model: nn.Module) -> bool:
+    """A stock model would only repeat our work."""
+    return "labels" in forward_parameters(model) and (has_users_forward(own_module(model)) or adds_to_loss(model))
 
 
 def new_scorer(settings: Any, is_sharded: bool) -> Scorer:

@@ -88,6 +88,11 @@ class EncoderDecoderFormat(TokenFormat):
         inputs = self.conditions(model, batch)
         if not any(isinstance(value, Tensor) for value in inputs.values()):
             raise DataError(f"The batch has {', '.join(map(repr, batch))}, but no source that the model takes.")
+        # As in `Seq2SeqTrainer`, these are the answer's opening, unless they are the labels shifted.
+        if (opening := batch.get("decoder_input_ids")) is not None and "labels" not in batch:
+            if (start := self._start_token_id()) is not None and (opening[:, 0] != start).all():
+                opening = F.pad(opening, (1, 0), value=start)
+            inputs["decoder_input_ids"] = opening
         return model, inputs
 
     def why_not_cached(self) -> str | None:

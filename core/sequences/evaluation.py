@@ -1,6 +1,6 @@
 """The evaluation of a language model: perplexity, accuracy, and generated text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ...errors import SettingError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX, Term
-from ..model.forward import read_logits
 from ..objective.evaluation import Evaluation, Request
 from ..objective.own_loss import NoLossError
+from ..objective.predictions import as_predictions
 from ..sampling.generation import SAVED_SAMPLES, padded, save_samples
 from ..scoring.outputs import TokenOutputs
 from ..scoring.pairs import PairOutputs
@@ -24,17 +24,33 @@ class TokenEvaluation(Evaluation):
     Args:
         step: The training step, which names the file of samples.
         needs_supervision: Whether a set without any label is a mistake.
+        options: Gives the keywords for `generate`.
     """
 
-    def __init__(self, request: Request, tokens: TokenFormat, step: int, needs_supervision: bool = True) -> None:
+    def __init__(
+        self,
+        request: Request,
+        tokens: TokenFormat,
+        step: int,
+        needs_supervision: bool = True,
+        options: Callable[[], Mapping[str, Any]] = dict,
+    ) -> None:
         super().__init__(request)
         self._tokens, self._step, self._needs_supervision = tokens, step, needs_supervision
-        self._rows = RowCounts(f"The {request.prefix} data set")
+        self._given_options = options
+        self._row_counts = RowCounts(f"The {request.prefix} data set")
         self._generated: list[list[int]] | None = None
         self._samples: list[dict[str, Any]] = []
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        # Whether the processes must keep in step is known here.
+        return {
+            name: each for name, each in self._given_options().items() if each is not None and name != "synced_gpus"
+        }
+
     def begin_batch(self, batch: Batch, counts: bool) -> Batch:
-        return super().begin_batch(self._rows.take(batch), counts)
+        return super().begin_batch(self._row_counts.take(batch), counts)
 
     def can_score(self, batch: Batch) -> bool:
         if "labels" not in batch and not self._tokens.settings.predict_with_generate:
@@ -49,16 +65,17 @@ class TokenEvaluation(Evaluation):
             count = (batch["labels"] != IGNORE_INDEX).sum()
             self.add_sums({"token_accuracy": (outputs.is_top.sum(), count), "nll": (-outputs.log_probs.sum(), count)})
 
-    def add_outputs(self, model: nn.Module, loss: Tensor | None, outputs: Any, batch: Batch) -> None:
+    def add_outputs(self, model: nn.Module, outputs: Any, batch: Batch) -> None:
         if self._tokens.settings.predict_with_generate:
-            self._generated = self._tokens.new_tokens(batch, {})
+            self._generated = self._tokens.new_tokens(batch, self._options)
             self._keep_samples(batch, self._generated)
-        super().add_outputs(model, loss, outputs, batch)
+        super().add_outputs(model, outputs, batch)
 
     def predictions(self, outputs: Any, batch: Batch, ignore_keys: Sequence[str]) -> tuple[Any, Any]:
         if self._generated is None:
-            return read_logits(outputs), batch["labels"]
-        (config, _), device = self._tokens.generation_config({}), self._tokens.accelerator.device
+            own = outputs.returned if isinstance(outputs, TokenOutputs | PairOutputs) else outputs
+            return as_predictions(own, ignore_keys), batch.get("labels")
+        (config, _), device = self._tokens.generation_config(self._options), self._tokens.accelerator.device
         # All batches get one width. Otherwise they are joined with -100, which no tokenizer decodes.
         predictions = padded(self._generated, config.max_new_tokens or config.max_length, config.pad_token_id, device)
         if "labels" not in batch:
@@ -82,7 +99,9 @@ class TokenEvaluation(Evaluation):
 
     def figures(self, upstream: Mapping[str, float]) -> dict[str, float]:
         figures, prefix, settings = super().figures(upstream), self.request.prefix, self._tokens.settings
-        entries, is_supervised = self._rows.close(self._needs_supervision and not self.request.is_prediction)
+        if not self.batches:
+            return figures  # An override of `prediction_step` has done all the work.
+        entries, is_supervised = self._row_counts.close(self._needs_supervision and not self.request.is_prediction)
         if self._needs_supervision and not is_supervised:
             # Bare prompts can be generated from, but they have no loss.
             figures = {name: value for name, value in figures.items() if not name.endswith("_loss")}

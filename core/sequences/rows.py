@@ -28,7 +28,7 @@ def require_supervision(dataset: Any, collator: Callable[[Any], Any]) -> None:
     read = truncated = 0
     for _, rows in numbered_chunks(dataset, size=1):
         batch = collator(rows)
-        if not isinstance(batch.get("labels"), Tensor) or _has_supervision(batch):
+        if not (isinstance(batch, Mapping) and isinstance(batch.get("labels"), Tensor)) or _has_supervision(batch):
             return
         read, truncated = read + 1, truncated + ("truncated" in batch)
     if read:

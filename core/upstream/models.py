@@ -66,6 +66,11 @@ def compiler_of(module: nn.Module) -> tuple[nn.Module, Callable[..., Any] | None
 
 
 def parameter_table(attributes: dict[str, Any]) -> dict[str, Any]:
-    """The dict of a module's own parameters, among that module's `vars`."""
-    table: dict[str, Any] = attributes["_parameters"]
+    """The dict of a module's own parameters, among that module's `vars`. Other objects have none."""
+    table: dict[str, Any] = attributes.get("_parameters", {})
     return table
+
+
+def has_assigned_loss(model: nn.Module) -> bool:
+    """Whether a transformers model's `loss_function` has been set."""
+    return "_loss_function" in vars(model)

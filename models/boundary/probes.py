@@ -43,10 +43,40 @@ def probing(model: nn.Module, device: torch.device, with_hooks: bool = False) ->
         for module in modules:
             undo.callback(setattr, module, "training", module.training)
             module.training = False
+            if not type(module).__module__.startswith(("torch.", "transformers.", "peft.")):
+                undo.enter_context(_with_state_restored(module))
+        undo.enter_context(without_checkpointing(model))
         for parameter in filter(_is_zero, model.parameters()):
             undo.callback(setattr, parameter, "data", parameter.data)
             parameter.data = torch.rand_like(parameter) / 10
         yield
+
+
+@contextmanager
+def _with_state_restored(module: nn.Module) -> Iterator[None]:
+    """A forward of the user's may count its calls or keep statistics, in eval mode too."""
+    buffers = dict(module.named_buffers(recurse=False))
+    numbers = {name: each for name, each in vars(module).items() if type(each) in (int, float, bool)}
+    try:
+        for name, buffer in buffers.items():
+            setattr(module, name, buffer.clone())
+        yield
+    finally:
+        for name, value in (buffers | numbers).items():
+            setattr(module, name, value)
+
+
+@contextmanager
+def without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """Turn activation checkpointing off if gradients are. Activated LoRA would leave hooks for a backward pass."""
+    layers = [] if torch.is_grad_enabled() else [m for m in model.modules() if vars(m).get("gradient_checkpointing")]
+    try:
+        for layer in layers:
+            vars(layer)["gradient_checkpointing"] = False
+        yield
+    finally:
+        for layer in layers:
+            vars(layer)["gradient_checkpointing"] = True
 
 
 def _is_zero(parameter: nn.Parameter) -> bool:

@@ -11,6 +11,7 @@ from transformers import AutoModelForImageClassification, AutoModelForSequenceCl
 
 from ...collators.images import read_pixels, to_pil
 from ...collators.tensor import TensorCollator
+from ...collators.text import without_special_tokens
 from ...errors import DataError, ModelError
 from ..data import missing_column, with_text_column
 from ..models import has_file
@@ -130,7 +131,8 @@ class _Tokenize:
             raise missing_column("text", row)
         if not isinstance(row["text"], str):
             raise DataError(f"A row's text is {row['text']!r:.60}, but must be a string.")
-        tokens = self.tokenizer(row["text"], row.get("text_pair"), truncation=True, max_length=self.max_length)
+        text = without_special_tokens(self.tokenizer, row["text"])
+        tokens = self.tokenizer(text, row.get("text_pair"), truncation=True, max_length=self.max_length)
         return {**row, **tokens}
 
 

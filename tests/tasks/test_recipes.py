@@ -76,6 +76,7 @@ def test_text_generation_learns_its_text(saved, quick):
     task.train()
     assert task.evaluate()["eval_loss"] < before / 4
     assert task.predict(input_data="abc") == {"predictions": [" def"]}
+    assert task.predict(input_data="abc", max_length=5) == {"predictions": [" d"]}
     assert reloaded("text_generation", input_data=["abc", "abc d"], max_new_tokens=2) == {"predictions": [" d", "ef"]}
 
 

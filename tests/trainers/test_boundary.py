@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig
 
-from trainersmith import CausalLMTrainer, LossArguments, LossTrainer
+from trainersmith import CausalLMTrainer, LossArguments, LossTrainer, Term
 from trainersmith.core.fast import packed_attention
 from trainersmith.core.fast.paths import FastPaths
 from trainersmith.core.sampling.tokens import generate_tokens
@@ -76,6 +76,17 @@ def whole_batch_gradient(reduce):
 def test_a_reduction_is_found_behind_a_head_of_zeros(name, bf16):
     actual = tiny.trained_gradient(own_loss_trainer(REDUCTIONS[name], bf16=bf16))
     tiny.assert_same_gradient(actual, whole_batch_gradient(REDUCTIONS[name]), 0.02 if bf16 else 1e-4)
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_reduction_is_found_for_a_forward_without_further_keywords(name):
+    class Plain(OwnReduction):
+        def forward(self, input_ids, labels):
+            return super().forward(input_ids, labels)
+
+    rows = [{"input_ids": row, "labels": row} for row in ROWS]
+    trainer = LossTrainer(Plain(REDUCTIONS[name]), tiny.arguments(rows=1, accumulation=4), train_dataset=rows)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), whole_batch_gradient(REDUCTIONS[name]))
 
 
 def test_a_reduction_that_cannot_be_told_stops_only_a_split_step_and_can_be_set():
@@ -326,3 +337,119 @@ def test_no_interrupt_leaves_the_policy_with_the_references_weights():
         torch.testing.assert_close(trainer.model.state_dict(), trained, rtol=0, atol=0)
         torch.testing.assert_close(trainer.ref_model.state_dict(), reference, rtol=0, atol=0)
     assert interrupts > 2 * len(trained)
+
+
+# ---- What the user's code may do round a call ----
+
+
+class Tapped(nn.Module):
+    """Its hook only stores an inner layer's output, which the forward then reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.lm, self.side = tiny.lm(), nn.Linear(wrappers.HIDDEN, tiny.VOCAB)
+        self.lm.model.layers[0].register_forward_hook(lambda _, __, output: setattr(self, "inner", output))
+
+    def forward(self, input_ids, attention_mask):
+        return self.lm(input_ids, attention_mask=attention_mask).logits + self.side(self.inner)
+
+
+def test_a_hook_that_stores_what_the_forward_reads_does_not_change_decoding():
+    model, tokenizer = Tapped(), tiny.tokenizer()
+    fast, plain = (
+        CausalLMTrainer(model, tiny.arguments(LossArguments, fast_path=fast), processing_class=tokenizer).generate(
+            ["abc", "hello world"], max_new_tokens=8
+        )
+        for fast in (True, False)
+    )
+    assert fast == plain
+
+
+def gradient_under(loss, model=None, **settings):
+    trainer = CausalLMTrainer(model or tiny.lm(), tiny.arguments(LossArguments, **settings), None, ROWS, loss=loss)
+    return tiny.trained_gradient(trainer)
+
+
+def test_log_probs_that_are_first_read_without_gradient_keep_their_graph():
+    def loss(outputs, batch):
+        with torch.no_grad():
+            weight = 1 - outputs.log_probs.exp()
+        return Term(-weight * outputs.log_probs, "token")
+
+    expected = gradient_under(
+        lambda outputs, _: Term((outputs.log_probs.exp().detach() - 1) * outputs.log_probs, "token")
+    )
+    tiny.assert_same_gradient(gradient_under(loss), expected)
+
+
+def test_map_logits_in_a_loop_uses_each_turns_variables():
+    def looped(outputs, batch):
+        total = 0
+        for factor in 1.0, 2.0:
+            total = total + outputs.map_logits(lambda logits: (logits * factor).logsumexp(-1))  # noqa: B023
+        return Term(total, "token")
+
+    def at_once(outputs, batch):
+        return Term(outputs.map_logits(lambda logits: logits.logsumexp(-1) + (2 * logits).logsumexp(-1)), "token")
+
+    tiny.assert_same_gradient(gradient_under(looped), gradient_under(at_once))
+
+
+def with_inner_layer(outputs, batch):
+    return Term(outputs.hidden(1).square().mean(-1) - outputs.log_probs, "token")
+
+
+def test_an_inner_layer_is_that_of_the_same_dropout_after_the_padding_was_read():
+    def normalised(wrapper, input_ids, attention_mask):
+        return wrapper.lm.lm_head(F.normalize(wrapper.hidden(input_ids, attention_mask), dim=-1))
+
+    def model(**settings):
+        return Wrapper(normalised, tiny.lm(attention_dropout=0.1, **settings))
+
+    expected = gradient_under(with_inner_layer, model(output_hidden_states=True))
+    tiny.assert_same_gradient(gradient_under(with_inner_layer, model()), expected)
+
+
+def test_asking_for_an_inner_layer_shows_a_hook_no_batch_twice():
+    model, seen = tiny.lm(), Counter()
+    counted(model.model.layers[0], seen, "it")
+    gradient_under(with_inner_layer, model)
+    assert seen["after it"] == 1
+
+
+def test_noise_that_eval_mode_leaves_on_is_no_sign_of_a_leak():
+    def noisy(wrapper, input_ids, attention_mask):
+        return wrapper.lm.lm_head(F.dropout(wrapper.hidden(input_ids, attention_mask), 0.1))
+
+    assert gradient_under(None, Wrapper(noisy))["lm.lm_head.weight"].any()
+
+
+class Counting(OwnReduction):
+    def __init__(self):
+        super().__init__(REDUCTIONS["token"])
+        self.register_buffer("batches", torch.tensor(0))
+        self.calls = 0
+
+    def forward(self, input_ids, labels, **kwargs):
+        self.batches.add_(1)
+        self.calls += 1
+        return super().forward(input_ids, labels)
+
+
+def test_a_probe_leaves_the_models_own_counts_alone():
+    rows = [{"input_ids": row, "labels": row} for row in ROWS]
+    LossTrainer(model := Counting(), tiny.arguments(rows=2, accumulation=2), train_dataset=rows).train()
+    assert (model.batches, model.calls) == (2, 2)
+
+
+@pytest.mark.parametrize("weighs_by", ["mask", "class"])
+def test_a_mean_with_other_weights_than_the_labels_is_not_mistaken_for_a_known_one(weighs_by):
+    class Weighted(OwnReduction):
+        def forward(self, input_ids, attention_mask, labels, **kwargs):
+            each = F.cross_entropy(self.head(self.embedding(input_ids)).mT, labels, reduction="none")
+            weights = attention_mask if weighs_by == "mask" else (labels + 1).clamp(min=0)
+            return {"loss": (each * weights).sum() / weights.sum()}
+
+    rows = [{"input_ids": row, "attention_mask": [1] * len(row), "labels": [0] * len(row)} for row in ROWS[1:]]
+    with pytest.raises(SettingError, match="set loss_reduction"):
+        LossTrainer(Weighted(None), tiny.arguments(rows=1, accumulation=3), train_dataset=rows).train()

@@ -98,7 +98,7 @@ def test_a_mixture_of_experts_trains_on_its_own_whole_loss():
     tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
 
 
-def test_a_models_own_different_loss_is_pointed_out_and_can_be_used(caplog):
+def test_a_models_own_different_loss_is_what_it_trains_on():
     class Penalised(LlamaForCausalLM):
         def forward(self, input_ids, attention_mask=None, labels=None):
             outputs = super().forward(input_ids, attention_mask, labels=labels)
@@ -107,11 +107,11 @@ def test_a_models_own_different_loss_is_pointed_out_and_can_be_used(caplog):
 
     model = Penalised(tiny.lm_config())
     options = {"args": tiny.arguments(), "processing_class": tiny.tokenizer()}
-    plain = CausalLMTrainer(model, **options).evaluate(TEXTS)["eval_loss"]
+    figures = CausalLMTrainer(model, **options).evaluate(TEXTS)
     own = CausalLMTrainer(model, **options, loss=lambda outputs, batch: outputs.loss).evaluate(TEXTS)["eval_loss"]
 
-    assert own - plain == pytest.approx(model.lm_head.weight.square().sum().item(), rel=1e-4)
-    assert caplog.text.count("isn't the NLL") == 1
+    assert figures["eval_loss"] == pytest.approx(own)
+    assert figures["eval_model_loss"] == pytest.approx(model.lm_head.weight.square().sum().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("size", [1, 3, 8])

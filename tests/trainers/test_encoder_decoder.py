@@ -242,7 +242,7 @@ def test_the_cache_encodes_each_row_once_and_gives_the_same_weights(build, data,
         trainer = trainer_for(model, data, settings | {"encoder_cache_gb": gigabytes})
         trainer.train()
         results[gigabytes] = model.state_dict(), sum(counts)
-        assert not gigabytes or 0 < trainer._encoder_cache.used_bytes <= gigabytes * 1e9
+        assert not gigabytes or 0 < trainer._ours.encoder_cache.used_bytes <= gigabytes * 1e9
     (plain, every_epoch), (partly, some), (cached, once) = results.values()
     assert (every_epoch, once) == (18, 6)
     assert once < some < every_epoch

@@ -129,7 +129,9 @@ def test_unlabelled_rows_get_a_loss_and_one_prediction_each(wrap, unwrap):
 
     result = trainer.predict([{"x": row} for row in x])
 
-    np.testing.assert_allclose(result.predictions, model.linear(x).detach(), atol=1e-6)
+    # As under `Trainer`, a scalar is gathered too, with a value for each batch.
+    parts = result.predictions if isinstance(result.predictions, tuple) else [result.predictions]
+    np.testing.assert_allclose(max(parts, key=np.ndim), model.linear(x).detach(), atol=1e-6)
     assert result.metrics["test_loss"] == pytest.approx(model.linear(x).pow(2).mean().item())
 
 

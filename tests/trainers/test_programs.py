@@ -123,12 +123,50 @@ def long_chain(model, inputs, labels):
     return shifted_loss(model.lm_head(hidden), labels)
 
 
+def bans_a_token(model, inputs, labels):
+    logits = model(**inputs).logits + torch.zeros(tiny.VOCAB).index_fill(0, torch.tensor(0), -1e9)
+    return shifted_loss(logits, labels) + logits.logsumexp(-1)[inputs["attention_mask"].bool()].square().mean()
+
+
+def adds_to_a_parameter(model, inputs, labels):
+    logits, real = model(**inputs).logits, inputs["attention_mask"].bool()
+    sums = nn.Parameter(torch.zeros(tiny.VOCAB, tiny.VOCAB), requires_grad=False)
+    with torch.no_grad():
+        sums.index_add_(0, inputs["input_ids"][real], logits[real].softmax(-1))
+    return shifted_loss(logits, labels) * sums.sum()
+
+
+def exits_early(model, inputs, labels):
+    model.config.num_hidden_layers = 1
+    logits = model(**inputs).logits
+    model.config.num_hidden_layers = 2
+    return shifted_loss(logits, labels) + logits.square().mean()
+
+
+def asks_backward_for_an_inner_layer(model, inputs, labels):
+    outputs = model(**inputs, output_hidden_states=True)
+    (loss := shifted_loss(outputs.logits, labels)).backward(inputs=[outputs.hidden_states[1]], retain_graph=True)
+    return loss * outputs.hidden_states[1].grad.norm()
+
+
 def pools_first(model, inputs, labels):
     outputs = model(**inputs, output_hidden_states=True)
     return outputs.hidden_states[-1].mean(1).square().mean() + shifted_loss(outputs.logits, labels)
 
 
-@pytest.mark.parametrize("program", [freezes_the_head, looks_in_inference_mode, long_chain, pools_first])
+@pytest.mark.parametrize(
+    "program",
+    [
+        freezes_the_head,
+        looks_in_inference_mode,
+        long_chain,
+        pools_first,
+        bans_a_token,
+        adds_to_a_parameter,
+        exits_early,
+        asks_backward_for_an_inner_layer,
+    ],
+)
 def test_what_happens_between_a_call_and_its_loss_changes_nothing(program):
     assert_as_trainer(program, max_steps=2)
 

@@ -53,8 +53,8 @@ class SeeingTokens(TextLossTrainer):
     """Keeps the special tokens in the text, so that a test can recover what was drawn."""
 
     @property
-    def _format(self):
-        tokens = super()._format
+    def _token_format(self):
+        tokens = super()._token_format
         tokens.decode = lambda rows: [TOKENIZER.decode(row) for row in rows]
         return tokens
 

@@ -82,7 +82,11 @@ def _watch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
 
     if func is torch.autograd.grad:
         args = real(args[0], reason), mapped(args[1], partial(watched, as_input=True))
-    elif func not in (torch.autograd.backward, Tensor.backward):
+    elif func in (torch.autograd.backward, Tensor.backward):
+        for each in list(deferred_in(kwargs.get("inputs"))):
+            watched(each, as_input=False).retain_grad()
+        kwargs = kwargs | {"inputs": mapped(kwargs.get("inputs"), partial(watched, as_input=True))}
+    else:
         args = mapped(args, partial(watched, as_input=False))
     args, kwargs = real((args, kwargs), reason)
     return func(*args, **kwargs)
@@ -164,6 +168,8 @@ def project(policy: HeadPolicy, func: Any, x: Tensor, weight: Tensor, bias: Tens
     """A product of `x`, which may be real, with a matrix. None if it is to be taken plainly."""
     if isinstance(weight, Deferred) or isinstance(bias, Deferred) or weight.ndim != 2 or x.ndim < 2:
         return None
+    if not isinstance(x, Deferred) and x.shape == weight.shape[1:] * 2:
+        return None  # These are no hidden states. DoRA passes an identity matrix through a layer to read its weight.
     given = x.result if isinstance(x, Deferred) else x.clone()
     rows = x.per_token if isinstance(x, Deferred) else PerToken.stored(given)  # type: ignore[arg-type]
     if (found := linear_rules.linear(policy, rows, weight if func is F.linear else weight.T, bias)) is None:
@@ -174,6 +180,12 @@ def project(policy: HeadPolicy, func: Any, x: Tensor, weight: Tensor, bias: Tens
 
 def _on_copies(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], own: list[Deferred]) -> Any:
     """The operation on real copies, which spares the padding's call. None unless it is sure to be the same."""
+    # What has been written into another tensor can't be taken back, so such a call is made once or not at all.
+    name = func.__name__
+    is_writer = name.startswith(("__i", "__set")) if name.endswith("__") else name.endswith("_")
+    writes = "out" in kwargs or (is_writer and not (args and isinstance(args[0], Deferred)))
+    if writes and ("out" in kwargs or not isinstance(args[0], Tensor) or name.startswith(("__set", "set_"))):
+        return None
     copies: dict[int, Tensor] = {}
     for tensor in {id(each): each for each in own}.values():
         tensor.per_token.charge(tensor.per_token.positions.numel(), is_fused=True)
@@ -182,7 +194,7 @@ def _on_copies(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], own: li
     versions = list(map(times_changed, copies.values()))
     args, kwargs = mapped((args, kwargs), lambda each: copies[id(each)])
     result = func(*args, **kwargs)
-    if func in (Tensor.tolist, Tensor.item):
+    if writes or func in (Tensor.tolist, Tensor.item):
         return result
     # A view, a change in place or a pointer would have to be of the tensor itself.
     parts = list(result) if isinstance(result, tuple) else tree_flatten(result)[0]

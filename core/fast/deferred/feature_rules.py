@@ -82,7 +82,9 @@ def _folded(x: PerToken, name: str, others: Sequence[Any]) -> LinearHead | None:
         return replace(head, cap=1.0)
     if type(other) in (int, float) and other and name in (*_PRODUCTS[:4], *_QUOTIENTS):
         return head.tempered(other if name in _QUOTIENTS else 1 / other)
-    if name in ("add", "__add__") and head.cap is None and isinstance(other, Tensor) and other.shape == (x.width,):
+    # A head's bias is rounded to the type of the product.
+    is_bias = isinstance(other, Tensor) and other.shape == (x.width,) and other.itemsize <= head.dtype.itemsize
+    if name in ("add", "__add__") and head.cap is None and isinstance(other, Tensor) and is_bias:
         return replace(head, bias=other / head.scale + (0 if head.bias is None else head.bias))
     return None
 

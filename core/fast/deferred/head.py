@@ -60,10 +60,10 @@ class EagerKernels:
     def forward(self, hidden: Tensor, labels: Tensor, extras: Collection[str]) -> tuple[dict[str, Tensor], Tensor]:
         """The statistics, and what `backward` needs of the chunk."""
         logits = self.head(hidden)
-        label_logits = pick(logits, labels)
+        # The difference is taken at the largest logit. At one that is banned, it would cancel.
+        largest = logits.amax(-1)
         log_probs = torch.log_softmax(logits, -1, out=logits)
-        values = {"log_probs": pick(log_probs, labels)}
-        values["logsumexp"] = label_logits - values["log_probs"]
+        values = {"log_probs": pick(log_probs, labels), "logsumexp": largest - log_probs.amax(-1)}
         if "entropy" in extras:
             values["entropy"] = -log_probs.exp().mul_(log_probs.clamp_(min=LEAST_LOG_PROB)).sum(-1)
         if "is_top" in extras:

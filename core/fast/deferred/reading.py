@@ -61,8 +61,8 @@ class _Gate(torch.autograd.Function):
         return None if ctx.graph.is_built else grad, None
 
 
-def some_rows(tensor: Tensor, count: int = 8) -> Tensor:
-    """A few rows from all over the tensor, by which to tell whether another call gave the same."""
+def row_sampler(tensor: Tensor, count: int = 8) -> Callable[[Tensor], Tensor]:
+    """Takes a few of the rows that `tensor` has now, by which to tell whether another call gave the same."""
     is_partial = isinstance(tensor, Deferred) and tensor.is_pending
     places = tensor.per_token.known_places if is_partial else torch.arange(tensor.shape[:-1].numel())  # type: ignore[attr-defined]
-    return rows_at(tensor, places[:: max(1, len(places) // count)]).detach()
+    return lambda other: rows_at(other, places[:: max(1, len(places) // count)]).detach()

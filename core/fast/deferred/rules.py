@@ -52,7 +52,7 @@ PRODUCTS = set(_named("linear matmul __matmul__"))
 WATCHING = {
     torch.autograd.grad,
     torch.autograd.backward,
-    *_named("register_hook retain_grad retains_grad grad backward"),
+    *_named("register_hook retain_grad retains_grad grad grad_fn backward"),
 }
 
 # The result of these may share its memory with their first argument.

@@ -160,11 +160,11 @@ class _ParentKeys(Cache):
 
 
 def passes_cache(call: Call, training: Sequence[nn.Module] = ()) -> bool:
-    """Whether the layers are given the cache, with these in train mode. If not, FlashAttention would read past the
+    """Whether the layers are given the cache, with these checkpointed. If not, FlashAttention would read past the
     keys for a shared prompt."""
     with ExitStack() as modes:
         for module in training:
-            modes.enter_context(temporarily(module, training=True))
+            modes.enter_context(temporarily(module, training=True, gradient_checkpointing=True))
         (cache := _ParentKeys(None)).run(call)
     return cache.was_used
 

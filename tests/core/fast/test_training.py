@@ -112,7 +112,8 @@ def test_a_loss_as_tutorials_write_it_takes_the_fast_paths(name):
 def test_left_padding_in_an_override_keeps_the_positions_that_the_model_would_assume():
     def left_padded(rows):
         ids = torch.tensor([[tiny.PAD] * (8 - len(row)) + row for row in rows])
-        return {"input_ids": ids, "attention_mask": (ids != tiny.PAD).long()}
+        is_predicted = (ids != tiny.PAD).cumsum(1) > 1
+        return {"input_ids": ids, "attention_mask": (ids != tiny.PAD).long(), "labels": ids.where(is_predicted, -100)}
 
     given = {"data_collator": left_padded}
     assert "packing" in assert_as_plain(lambda: tiny.lm("gpt2"), overriding(shifted_loss), given)

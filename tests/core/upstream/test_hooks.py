@@ -28,6 +28,7 @@ OF_TRAINER = {
     "_inner_training_loop": "batch_size args resume_from_checkpoint trial ignore_keys_for_eval",
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint model",
+    "_load_optimizer_and_scheduler": "checkpoint",
     "_load_rng_state": "checkpoint",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
@@ -84,7 +85,7 @@ def test_upstream_still_calls_each_method_that_we_override(ours, upstream, pinne
 
         return method
 
-    names = {*pinned, *overridden(ours, upstream)} - {"train"}
+    names = {*pinned, *overridden(ours, upstream)} - {"train", "hyperparameter_search"}
     cls = type("Spy", (upstream,), {name: spy(name) for name in names})
     settings = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
     settings |= {"max_grad_norm": 1.0}

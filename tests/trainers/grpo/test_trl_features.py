@@ -15,7 +15,7 @@ from transformers import (
 )
 from trl import GRPOConfig, GRPOTrainer
 
-from trainersmith import CustomGRPOTrainer
+from trainersmith import CustomGRPOTrainer, Term
 
 import policies
 import tiny
@@ -57,6 +57,23 @@ def test_a_rollout_function_works_as_under_trl(monkeypatch):
         tiny.lm, Dataset.from_dict({"prompt": PROMPTS}), lambda: {"rollout_func": rollout}
     )
     assert logged(grpo, "logprob_gap")[0] > 0.5
+
+
+def test_a_loss_of_your_own_sees_the_environments_tokens_and_does_not_train_on_them(monkeypatch):
+    ids, written = [5, 9, 11, 7, tiny.EOS], [1, 0, 0, 1, 1]
+
+    def rollout(prompts, trainer):
+        columns = {"completion_ids": ids, "logprobs": [-1.0] * 5, "env_mask": written}
+        rows = {name: [each] * len(prompts) for name, each in columns.items()}
+        return rows | {"prompt_ids": trainer.processing_class(prompts)["input_ids"]}
+
+    def objective(model):
+        return -policies.log_probs_alone(model, {"prompt": "abc", "ids": ids})[torch.tensor(written).bool()].mean()
+
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    given = {"rollout_func": rollout, "loss": lambda outputs, batch: Term(-outputs.log_probs, per="token")}
+    grpo = trainer(tiny.lm(), rows=[{"prompt": "abc"}] * 2, arguments=given)
+    tiny.assert_same_gradient(tiny.trained_gradient(grpo), tiny.gradient_of(objective, tiny.lm()))
 
 
 def test_tool_calls_work_as_under_trl():
