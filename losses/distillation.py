@@ -12,6 +12,8 @@ from .base import Batch, Loss
 from .language import token_weights
 from .term import Term
 
+_MOST_PADDING = 1024
+
 
 @dataclass(eq=False)
 class Distillation(Loss):
@@ -20,7 +22,7 @@ class Distillation(Loss):
     Both heads run chunk by chunk. The teacher is put in eval mode on the batch's device, and gets no gradient.
 
     Args:
-        teacher: A language model with the same vocabulary.
+        teacher: A language model with the same vocabulary, which may be padded to a larger multiple of 8.
         divergence: `"forward_kl"` is KL(teacher ‖ model) (Hinton et al., 2015), `"reverse_kl"` is
             KL(model ‖ teacher) (Gu et al., 2024), and `"jsd"` is the Jensen-Shannon divergence.
         temperature: What both models' logits are divided by.
@@ -46,6 +48,9 @@ class Distillation(Loss):
         return {"distillation": Term(self.temperature**2 * values, per=token_weights)}
 
     def _divergence(self, student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
+        size, teachers = student_logits.shape[-1], teacher_logits.shape[-1]
+        if 0 < teachers - size <= _MOST_PADDING and not teachers % 8:
+            teacher_logits = teacher_logits[..., :size]
         if student_logits.shape != teacher_logits.shape:
             raise ModelError(
                 f"The teacher has a vocabulary of {teacher_logits.shape[-1]} and the model one of "

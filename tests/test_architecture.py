@@ -13,6 +13,7 @@ from trl import GRPOTrainer
 import trainersmith
 from trainersmith.trainers.hooked import HookedTrainer
 from trainersmith.trainers.hooked_grpo import HookedGRPOTrainer
+from trainersmith.trainers.hooked_rollouts import HookedRolloutTrainer
 
 import tiny
 from swaps import JOBS
@@ -82,9 +83,12 @@ def test_no_component_receives_a_trainer():
 
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.name)
-def test_a_trainer_stands_only_on_public_trainers_and_the_two_hooked_ones(job):
+def test_a_trainer_stands_only_on_public_trainers_and_the_hooked_ones(job):
     ours = {cls for cls in job.trainer_class.__mro__ if cls.__module__.startswith("trainersmith")}
-    assert all(getattr(trainersmith, cls.__name__) is cls for cls in ours - {HookedTrainer, HookedGRPOTrainer})
+    assert all(
+        getattr(trainersmith, cls.__name__) is cls
+        for cls in ours - {HookedTrainer, HookedRolloutTrainer, HookedGRPOTrainer}
+    )
 
 
 def test_nothing_is_decided_by_an_exceptions_text():

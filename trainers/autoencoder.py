@@ -321,10 +321,10 @@ class AutoencoderTrainer(LossTrainer):
     def _outputs_and_terms(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
         batch.update(self._parts.for_loss(batch))
         trains = self._ours.evaluation is None and torch.is_grad_enabled()
-        if self._ours.step is None or not trains or not self._parts.sparse_parts:
+        if self._driver.step is None or not trains or not self._parts.sparse_parts:
             return super()._outputs_and_terms(model, batch)
         with self._ours.idle_steps.watching(
-            self._parts.sparse_parts, batch, self._ours.step.counts_now(self.accelerator)
+            self._parts.sparse_parts, batch, self._driver.step.counts_now(self.accelerator)
         ):
             return super()._outputs_and_terms(model, batch)
 

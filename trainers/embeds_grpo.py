@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from trl.trainer.grpo_trainer import GRPOTrainer
 
+from ..collators.columns import pad
 from ..collators.text import template_options
 from ..core.prompting.prompt import Prompt
 from ..core.rollouts.policy import check_policy, with_adapter, with_model_loaded
@@ -18,11 +19,10 @@ from ..core.sequences.prompts import PromptEmbedder, as_prompted, language_model
 from ..core.signatures import by_name, extends, overrides
 from ..core.upstream.engine import unwrap
 from ..errors import DataError, ModelError, SettingError
+from ..models.embeds_as_ids import keep_token_meaning
 from ..models.prompt_slots import Encoders
 from ..models.prompted_lm import PromptedLM
 from .grpo import CustomGRPOTrainer
-
-_TOKEN_ONLY_ARGUMENTS = ("tools", "rollout_func", "environment_factory")
 
 
 class EmbedsGRPOTrainer(CustomGRPOTrainer):
@@ -47,9 +47,10 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
     ) -> None:
         own = {name: kwargs.pop(name, None) for name in ("loss", "compute_metrics")}
         given = by_name(GRPOTrainer.__init__, *args, **kwargs)
-        for name in _TOKEN_ONLY_ARGUMENTS:
-            if given.get(name):
-                raise SettingError(f"{name}= works on token ids, so it would lose the prompts' vectors. Leave it out.")
+        if given.get("rollout_func"):
+            raise SettingError(
+                "rollout_func= works on token ids, so it would lose the vectors. Override generate_completions instead."
+            )
         if isinstance(given["model"], str | Path):
             given = with_model_loaded(given, prompt_encoder)
         model = given["model"]
@@ -80,7 +81,8 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
     def _collate(self, rows: list[Any]) -> dict[str, Any]:
         rows = [as_row(row, place) for place, row in enumerate(rows)]
         rows = [{name: value for name, value in row.items() if name not in ("completion", ROW_NUMBER)} for row in rows]
-        if options := dict(cast(Any, self.chat_template_kwargs)):
+        template = {"chat_template": self.chat_template} if self.chat_template else {}
+        if options := template | dict(cast(Any, self.chat_template_kwargs)):
             rows = [row | {"chat_template_kwargs": options | template_options(row)} for row in rows]
         batch: dict[str, Any] = self._ours.collator(rows)
         return batch
@@ -90,7 +92,17 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
 
     def _check_prompts(self, prompts: Prompts) -> None:
         for row in prompts.rows:
-            row["prompt"] = row.get("prompt") or ""  # TRL and the reward functions expect one.
+            # TRL and the reward functions expect one, and an environment writes into a chat.
+            row["prompt"] = row.get("prompt") or (
+                [{"role": "user", "content": ""}] if self.environment_factories else ""
+            )
+
+    @property
+    def _feature_for_token_ids(self) -> None:
+        return None
+
+    def _note_tools(self, prompts: Prompts, chats: list[Any], tools: list[str]) -> None:
+        prompts.add({"prompt": chats, "tools": tools})
 
     def _prompt_ids(self, prompts: Prompts) -> list[list[int]]:
         """The text's tokens, which TRL counts and pads. It needs at least one."""
@@ -102,12 +114,21 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
     # ---- Sampling and scoring ----
 
     def _prompt_inputs(self, model: nn.Module, ids: list[list[int]], prompts: Prompts | None) -> dict[str, Tensor]:
-        if prompts is None or ids != self._prompt_ids(prompts):
+        own = [] if prompts is None else self._prompt_ids(prompts)
+        if prompts is None or own != [
+            row[: len(start)] if self.tools else row for row, start in zip(ids, own, strict=False)
+        ]:
             raise DataError(
                 "An override has changed the prompts' tokens, but the prompts are embedded from the data set's rows, "
                 "so that would have no effect. Change the rows, or override embed_prompt."
             )
-        return self._embed_groups(model, prompts.rows, prompts.groups).inputs()
+        prompt = self._embed_groups(model, prompts.rows, prompts.groups)
+        # After a tool's call, the turns so far follow the prompt.
+        turns = [torch.tensor(row[len(start) :], dtype=torch.long) for row, start in zip(ids, own, strict=True)]
+        if any(map(len, turns)):
+            real = pad([torch.ones_like(turn) for turn in turns])
+            prompt = prompt.followed_by(unwrap(model), pad(turns).to(self.args.device), real).padded("left")
+        return prompt.inputs()
 
     def _scoring_inputs(self, model: nn.Module, sequences: Rollouts) -> tuple[dict[str, Any], Tensor | None]:
         if not sequences.rows:
@@ -115,7 +136,11 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
                 "These token ids aren't the trainer's current batch, so their prompts' vectors are unknown. In an "
                 "override, keep every column of the batch with its rows, and score the batch whole and in its order."
             )
-        prompt = self._embed_groups(model, sequences.rows, sequences.groups)
+        # A teacher that is a bare language model reads the policy's prompt.
+        prompted = model if isinstance(unwrap(model), PromptedLM) else unwrap(self.model)
+        prompt = self._embed_groups(prompted, sequences.rows, sequences.groups)
+        if prompted is not model:
+            keep_token_meaning(unwrap(model), prompt.conditions)
         inputs = prompt.scoring_inputs(unwrap(model), sequences.completion_ids, sequences.completion_mask)
         return inputs, torch.tensor(sequences.groups)
 

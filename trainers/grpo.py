@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,35 +10,44 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 from transformers.utils.import_utils import is_torch_bf16_gpu_available
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 from ..core.batches import count_rows, runs_of_equal, take_rows
+from ..core.loading.columns import as_batch
 from ..core.model.engines import inside_forward
 from ..core.model.forward import model_name
-from ..core.model.modes import evaluating
+from ..core.model.modes import evaluating, without_dropout
+from ..core.objective.coupling import Rerun
+from ..core.objective.terms import SOLE_TERM
 from ..core.prompting.media import model_inputs, named_conditions
 from ..core.prompting.openings import prompt_for
 from ..core.rollouts.advantages import own_advantages, weighted_rewards
+from ..core.rollouts.batches import check_cycle, for_loss, for_trl, prepared
 from ..core.rollouts.conditions import Conditions, condition_columns, read_conditions
 from ..core.rollouts.cycle import MicroBatch
-from ..core.rollouts.objective import PolicyObjective, check_cycle
-from ..core.rollouts.outputs import SEEN, PolicyOutputs, for_loss
+from ..core.rollouts.outputs import PolicyOutputs
 from ..core.rollouts.policy import check_policy, is_for_audio, why_trl_cannot_run, with_model_loaded
-from ..core.rollouts.reference import check_independent
+from ..core.rollouts.reference import FrozenPolicy, check_independent
 from ..core.rollouts.reference_state import ReferenceFile, prepare_reference
-from ..core.rollouts.rows import ROW_NUMBER, Prompts, completion_ids, left_padded_prompts
+from ..core.rollouts.rows import ROW_NUMBER, Prompts, left_padded_prompts, read_completions
 from ..core.rollouts.scores import Rollouts, TokenScores
 from ..core.sampling.tokens import Completions, generate_tokens, with_model_defaults
+from ..core.scoring.outputs import TokenOutputs
 from ..core.settings import ArgsWithDefaults, OwnState, SafetySettings, fused_kernels_setting, setting
 from ..core.signatures import by_name, extends, overrides
+from ..core.upstream.attributes import temporarily
 from ..core.upstream.engine import unwrap
-from ..errors import DataError, SettingError
-from ..losses.base import Batch, LossFunction
-from ..losses.term import Terms
+from ..errors import DataError, LossError, SettingError
+from ..losses.base import Batch, LossFunction, named_terms
+from ..losses.term import Term, Terms
+from ..models.boundary.randomness import seeded
 from ..models.prompt_slots import by_slot
-from .hooked_grpo import HookedGRPOTrainer, RolloutState
+from .grpo_sampling import sampling_with
+from .hooked_grpo import HookedGRPOTrainer, ScoringState
+from .hooked_rollouts import no_reward
 
 # A `training_args.bin` of format version 1 names this module as the home of `CustomGRPOConfig`.
 sys.modules[f"{__name__}.config"] = sys.modules[__name__]
@@ -57,14 +67,32 @@ class CustomGRPOConfig(SafetySettings, GRPOConfig):
     loss_learning_rate: float | None = setting(
         None, "The rate for a loss's parameters. By default, the model's.", kw_only=True
     )
+    dynamic_sampling_rounds: int = setting(
+        0, "The most further rounds of sampling in which to replace groups whose rewards are all equal.", kw_only=True
+    )
+    eval_generation_kwargs: dict[str, Any] | None = setting(
+        None, "What to use in place of generation_kwargs' entries in evaluation, such as do_sample=False.", kw_only=True
+    )
 
     def __post_init__(self) -> None:
+        if self.dynamic_sampling_rounds < 0:
+            raise SettingError(f"dynamic_sampling_rounds is {self.dynamic_sampling_rounds}, but can't be negative.")
         on_cpu = self.use_cpu or not torch.accelerator.is_available()
         if self.bf16 is None and (on_cpu or not _has_bf16()):
             self.bf16 = False
         if on_cpu:
             self.dataloader_pin_memory = False
+        size = self.num_generations
+        self.num_generations = _One(1) if size == 1 else size
         super().__post_init__()
+        self.num_generations = size
+
+
+class _One(int):
+    """Passes TRL's check for at least two completions of a prompt, which only its advantages need."""
+
+    def __lt__(self, other: int) -> bool:
+        return False
 
 
 def _has_bf16() -> bool:
@@ -73,15 +101,26 @@ def _has_bf16() -> bool:
     return bool(is_torch_bf16_gpu_available())
 
 
+def _check_groups(config: Any, needs_differences: bool, has_rewards: bool) -> None:
+    if needs_differences and config.num_generations < 2:
+        raise SettingError(
+            "With num_generations=1 every advantage is 0. Raise it, pass a loss that reads no advantages, or override "
+            "compute_advantages."
+        )
+    if getattr(config, "dynamic_sampling_rounds", 0) and not (has_rewards and config.num_generations > 1):
+        raise SettingError(
+            "dynamic_sampling_rounds compares a group's rewards, so it needs rewards and num_generations above 1."
+        )
+
+
 @dataclass
-class GRPOState(RolloutState):
+class GRPOState(ScoringState):
     """
     Attributes:
         sampled: What our own `generate_completions` last drew, with its log-probabilities.
         synced: Whether the policy is sharded while it samples, so that the processes must keep in step.
     """
 
-    objective: PolicyObjective = field(init=False)
     sampled: Completions = field(default_factory=lambda: Completions([]))
     reference_file: ReferenceFile = field(default_factory=ReferenceFile)
     collator: Any = None
@@ -139,15 +178,21 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
                 self._refuse_unless_stock(name, model, given.get("peft_config"))
 
         self._take_loss(loss)
-        if self._has_own_terms():
+        if self._runs_own_loss():
             check_cycle(config)
+        if not (self._learns_from_differences() or given.get("reward_funcs") or given.get("environment_factory")):
+            given["reward_funcs"] = no_reward
+        _check_groups(config, self._learns_from_differences(), given.get("reward_funcs") is not no_reward)
 
         super().__init__(**given)
-        self.compute_metrics, self._ours.objective = compute_metrics, PolicyObjective(self.accelerator, self._settings)
+        self.compute_metrics = compute_metrics
         if (ends := (config.generation_kwargs or {}).get("eos_token_id")) is not None:
             # Otherwise TRL would take the completions that these end for truncated ones.
             self.eos_token_ids = [ends] if isinstance(ends, int) else list(ends)
-        if hasattr(self, "generation_config"):
+        if self.use_vllm:
+            # TRL sets none, and scoring reads the special tokens from it.
+            self.generation_config = GenerationConfig(eos_token_id=self.eos_token_ids)
+        else:
             module = self._language_model(unwrap(self.model))
             self.generation_config.stop_strings = with_model_defaults(self.generation_config, module).stop_strings
         if self.beta:
@@ -155,11 +200,14 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             if config.sync_ref_model:
                 self.add_callback(follow_policy)
 
-    def generate_completions(self, model: nn.Module, batch: Mapping[str, Any]) -> list[list[int]]:
+    def generate_completions(self, model: nn.Module, batch: Mapping[str, Any]) -> Any:
         """The new token ids for each row of `batch`. Override it to sample your own way.
 
         It runs without gradients or dropout. For an unbiased gradient, sample from the policy's forward at
         `self.temperature`. What follows a row's first EOS is dropped.
+
+        It may also return a dict with those under `completion_ids`. Its other entries have a value for each row, and
+        become columns. With `env_mask`, rows are kept whole, and a token marked 0 is seen but not trained on.
 
         Args:
             model: The policy.
@@ -194,13 +242,37 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         advantages: Tensor = batch["advantages"].view_as(rewards)
         return advantages
 
-    def loss_terms(self, outputs: Any, batch: Batch) -> Terms:
-        """The unreduced loss, as in `LossTrainer`. By default it is TRL's.
+    def prepare_batch(self, model: nn.Module, batch: Batch) -> Batch:
+        """The batch to use in place of `batch`, which is as in `loss_terms`: the place to mask tokens or add targets.
 
-        `outputs` has `log_probs`, `old_log_probs`, `ref_log_probs`, `entropy` and `policy_loss`, each shaped like
-        `batch["completion_mask"]`. `batch` also has `advantages` and the data set's columns.
+        It runs once for each micro-batch of a round, right after sampling, without gradients and with `model` in eval
+        mode. A token that loses its label or its `completion_mask` is still seen. In evaluation its draws are seeded.
         """
-        terms: Terms = outputs.loss if (loss := self._given_loss()) is None else loss(outputs, batch)
+        return batch
+
+    def run_model(self, model: nn.Module, batch: Batch) -> Any:
+        """Score the completions of `batch`. `loss_terms` receives the result."""
+        rows = self._rows_of(batch)
+        # TRL would take a column of the data set, such as `pixel_values`, for one that it had made.
+        others = (rows[0].keys() if rows else set()) - (self._ours.micro_batch or {}).keys() - {"labels"}
+        real = len(batch["labels"]) if (evaluation := self._ours.evaluation) is None else evaluation.own_real_rows
+        has_advantages = overrides(self, "compute_advantages") or overrides(self, "prepare_batch")
+        has_advantages = has_advantages or (self._has_rewards and self.num_generations > 1)
+        scored = self._scored(model, for_trl(batch, others))
+        return PolicyOutputs(scored, len(batch["labels"]) if self._ours.is_quiet else max(real, 1), has_advantages)
+
+    def loss_terms(self, outputs: Any, batch: Batch) -> Terms:
+        """The unreduced loss, as in `CausalLMTrainer` with the sampled tokens as the labels. By default it is TRL's.
+
+        `outputs` also has `old_log_probs`, `ref_log_probs`, `policy_loss`, and by name whatever else the policy returns
+        for each position. `batch` has `completion_mask`, `advantages` and the data set's columns.
+        """
+        if (loss := self._given_loss()) is None and not isinstance(outputs, PolicyOutputs):
+            raise LossError(
+                f"run_model returned a {type(outputs).__name__}, which TRL's loss can't read. Return the result of "
+                "super().run_model, whose log_probs you may replace, or give a loss of your own."
+            )
+        terms: Terms = outputs.loss if loss is None else loss(outputs, batch)
         return terms
 
     # ---- Advantages and a loss of the user's own ----
@@ -212,40 +284,77 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         grouped = weighted_rewards(rewards, self.reward_weights).view(-1, size)
         return own_advantages(self.compute_advantages, grouped, scored, prompts.columns(), self.accelerator)
 
+    def _runs_own_loss(self) -> bool:
+        return self._has_own_terms() or overrides(self, "run_model") or overrides(self, "prepare_batch")
+
+    def _learns_from_differences(self) -> bool:
+        return not (self._has_own_terms() or overrides(self, "prepare_batch") or overrides(self, "compute_advantages"))
+
+    def _rows_of(self, batch: Batch) -> list[dict[str, Any]]:
+        return self._ours.round.rows_of(dict(batch))[0] if self._ours.round else []
+
+    def _prepared(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        if not overrides(self, "prepare_batch"):
+            return micro_batches
+
+        def prepare(batch: dict[str, Any]) -> Batch:
+            with self._scorer.paths.one_pass("preparation"), temporarily(self._ours, is_quiet=True):
+                result = self._on_policy(self.model_wrapped, lambda module: (None, self.prepare_batch(module, batch)))
+            return as_batch(result[1], "prepare_batch")
+
+        results, evaluation = [], self._ours.evaluation
+        draws = nullcontext() if evaluation is None else seeded(self.args.seed + evaluation.place, self.args.device)
+        with draws, torch.no_grad(), evaluating(self.model):
+            for self._ours.micro_batch in micro_batches:
+                results.append(prepared(prepare, self._ours.micro_batch, self._rows_of(self._ours.micro_batch)))
+        tokens = self.accelerator.gather(sum(each["tool_mask"].sum() for each in results)).sum()
+        return [each | {"num_items_in_batch": tokens} for each in results]
+
+    def _on_policy(self, model: nn.Module, work: Callable[[nn.Module], tuple[Any, Any]]) -> tuple[Any, Any]:
+        # The user's code may call the policy. A sharded one is gathered for each call, so needs no engine around it.
+        return work(model) if self._is_sharded else inside_forward(model, work)
+
     def _own_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor | None:
-        if not self._has_own_terms():
+        if not self._runs_own_loss():
             return None
-
-        def completed(scored: MicroBatch) -> dict[str, Any]:
-            return for_loss(scored, self._ours.round.rows_of(scored)[0] if self._ours.round else [])
-
-        def score(module: nn.Module, batch: MicroBatch, logs: bool) -> PolicyOutputs:
-            for_trl = {name: batch[name] for name in inputs if name in batch} | {"completion_mask": batch[SEEN]}
-            return self._policy_outputs(module, for_trl, logs)
+        evaluation, trains = self._ours.evaluation, self.is_in_train and self._ours.evaluation is None
+        if trains and self._driver.step is None:
+            step = self._driver.begin_step(self.state.global_step)
+            for each in self._micro_batches_in_step():
+                step.add(for_loss(each, self._rows_of(each)), counts=True)
+        batch = for_loss(inputs, self._rows_of(inputs))
 
         def work(module: nn.Module) -> tuple[Tensor, None]:
-            scores = partial(score, module, logs=True), partial(score, module, logs=False)
-            modules = module, self._companions.loss.module
-            return self._ours.objective(
-                self.loss_terms, scores, modules, completed(inputs), self.state, self._ours.evaluation
-            ), None
+            turn = self._driver.take_turn(
+                partial(self._outputs_and_terms, module),
+                Rerun(module, self._companions.loss.module, dict, partial(self._run_ahead, module)),
+                batch,
+                self.state,
+                counts=evaluation is None or evaluation.own_real_rows > 0,
+                trains=trains,
+                evaluated=None if evaluation is None else evaluation.place,
+            )
+            if evaluation is not None and evaluation.own_real_rows:
+                evaluation.own_losses.add_terms(turn.terms, turn.plain_weights, turn.loss, batch)
+            return turn.loss, None
 
-        if self._ours.objective.step is None and self.is_in_train and self._ours.evaluation is None:
-            self._ours.objective.begin_step(list(map(completed, self._micro_batches_in_step())), self.state.global_step)
-        # The loss may call the policy again. A sharded one is gathered for each call, and so needs no engine around it.
-        loss: Tensor = (work(model) if self._is_sharded else inside_forward(model, work))[0]
+        with self._scorer.paths.one_pass("training" if trains else "evaluation", model=self.model):
+            loss: Tensor = self._on_policy(model, work)[0]
+        self._without_dropout_in_backward(model, loss)
         return loss
 
-    def _non_finite_cause(self) -> str:
-        return step.non_finite_cause() if (step := self._ours.objective.step) else ""
+    def _outputs_and_terms(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
+        outputs = self.run_model(model, batch)
+        if (evaluation := self._ours.evaluation) is not None:
+            # The other rows only fill the last batch. One stays, so that every process runs the loss.
+            batch.update(take_rows(batch, range(max(evaluation.own_real_rows, 1))))
+        with without_dropout(model):
+            return outputs, named_terms(self.loss_terms(outputs, batch), SOLE_TERM, batch["labels"].shape)
 
-    def _end_step(self, skipped: bool) -> None:
-        self._ours.objective.end_step(skipped)
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._has_own_terms():
-            logs.update(self._ours.objective.log.drain())
-        super().log(logs, start_time)
+    def _run_ahead(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Term]:
+        self._scorer.paths.cooldown.hold()
+        with temporarily(self._ours, is_quiet=True):
+            return self._outputs_and_terms(model, batch)[1]
 
     # ---- The policy and its prompts ----
 
@@ -328,7 +437,9 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
         self._ours.sampled = Completions([])
         returned = self._with_policy(work)
-        ids = completion_ids(returned, len(prompt_ids), self.generation_config, prompts)
+        ids, columns = read_completions(returned, len(prompt_ids), self.generation_config, prompts)
+        if prompts is not None:
+            prompts.add(columns)
         # An override may have changed the tokens that it got from this class, or drawn its own.
         return self._ours.sampled if self._ours.sampled.ids == ids else Completions(ids)
 
@@ -356,20 +467,29 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
                 check_independent(first_row.log_probs, unwrap(self.model))
 
         def work(module: nn.Module) -> tuple[tuple[Any, ...], None]:
+            outputs = self._token_outputs(module, sequences, aux_loss)
+            if self._ours.kept is not None:
+                self._ours.kept.append(outputs)
             with self.accelerator.autocast():
-                inputs, groups = self._scoring_inputs(module, sequences)
-                if aux_loss:
-                    inputs["output_router_logits"] = True
-                outputs = self._scorer(self._language_model(module), inputs, sequences.labels, self.temperature, groups)
                 # The entropy is read first, so that one pass over the logits gives the log-probabilities too.
                 entropies = outputs.entropy if entropy else None
                 return (outputs.log_probs, entropies, outputs.aux_loss if aux_loss else None), None
 
-        with self._scorer.paths.one_pass("scoring", runs_users_code=False):
+        # A loss of the user's reads the outputs later, within a pass of its own.
+        with self._scorer.paths.one_pass("scoring", False) if self._ours.kept is None else nullcontext():
             log_probs, entropies, router_loss = inside_forward(model, work)[0]
         return TokenScores(
             log_probs, entropies, log_probs.new_zeros(()) if aux_loss and router_loss is None else router_loss
         )
+
+    def _token_outputs(self, model: nn.Module, sequences: Rollouts, aux_loss: bool = False) -> TokenOutputs:
+        as_scored = model.swapped_in() if isinstance(model, FrozenPolicy) else nullcontext(model)
+        with as_scored as module, self.accelerator.autocast():
+            inputs, groups = self._scoring_inputs(module, sequences)
+            if aux_loss:
+                inputs["output_router_logits"] = True
+            under = partial(self._token_outputs, sequences=sequences)
+            return self._scorer(self._language_model(module), inputs, sequences.labels, self.temperature, groups, under)
 
     def _scoring_inputs(self, model: nn.Module, sequences: Rollouts) -> tuple[dict[str, Any], Tensor | None]:
         """The model's inputs for prompts and completions together, and which rows have the same prompt."""
@@ -381,6 +501,13 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             groups = groups + len(groups) * torch.tensor(sequences.groups)
         return prompt.scoring_inputs(module, sequences.completion_ids, sequences.completion_mask), groups
 
+    # ---- Evaluation ----
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        options = self._settings.eval_generation_kwargs
+        with sampling_with(self, options) if options else nullcontext():
+            return super().evaluation_loop(*args, **kwargs)
+
     # ---- Checkpoints ----
 
     def _save_run_files(self, folder: Path) -> None:
@@ -388,6 +515,5 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
         self._ours.reference_file.save(self.ref_model, folder, self.args, self._is_sharded)
 
     def _begin_run(self, resumed_from: Path | None) -> None:
-        self._ours.objective = PolicyObjective(self.accelerator, self._settings)
         if resumed_from is not None:
             self._ours.reference_file.load(self.ref_model, resumed_from, self.args, self._is_sharded)

@@ -40,6 +40,7 @@ from ..core.model.forward import adapter_arguments
 from ..core.model.stand_ins import with_checkpointing_switch, with_transformers_config
 from ..core.objective.companions import AfterOptimizer, Companions
 from ..core.objective.direction import choose_direction
+from ..core.objective.driver import StepDriver
 from ..core.objective.late_parameters import LateParameters
 from ..core.objective.side_optimizer import optimizer_like_the_models, settle_weights
 from ..core.scoring.scorer import Scorer
@@ -83,6 +84,7 @@ class RunState:
     late_parameters: LateParameters | None = None
     preemption: Preemption | None = None
     scorer: Scorer | None = None
+    driver: StepDriver | None = None
     staging_folder: Path | None = None
     items_in_step: Any = None
     own_figures: set[str] = field(default_factory=set)
@@ -134,6 +136,11 @@ class HookedTrainer(Trainer):
         self._ours.scorer = self._ours.scorer or new_scorer(self._settings, self._is_sharded)
         return self._ours.scorer
 
+    @property
+    def _driver(self) -> StepDriver:
+        self._ours.driver = self._ours.driver or StepDriver(self.accelerator, self._settings)
+        return self._ours.driver
+
     def fast_path_report(self) -> dict[str, Status]:
         """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
         return dict(self._scorer.paths.report.statuses)
@@ -176,10 +183,9 @@ class HookedTrainer(Trainer):
 
     def _end_step(self, skipped: bool) -> None:
         """Called between a step's last backward pass and the optimizer."""
-
-    def _non_finite_cause(self) -> str:
-        """What this process saw go wrong in a step that is being skipped, as a sentence, or "" if it saw nothing."""
-        return ""
+        if self._fast_paths is not None:
+            self._fast_paths.cooldown.release()
+        self._driver.end_step(skipped)
 
     def _save_model_files(self, folder: Path, state_dict: dict[str, Any] | None) -> dict[str, Any] | None:
         """Add files to a saved model, and return the weights that are left for `Trainer` to write."""
@@ -298,6 +304,7 @@ class HookedTrainer(Trainer):
             if self._ours.safeguards:
                 self._ours.safeguards.close()
             self._ours.safeguards = None
+            self._driver.abandon_step()
             self.pop_callback(AfterOptimizer)
             self._companions.end_run(self.optimizer)
 
@@ -332,6 +339,7 @@ class HookedTrainer(Trainer):
         return self._ours.progress.start(start, step, self.args.process_index, not self.args.ignore_data_skip)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._ours.driver = None
         self._companions.prepare(unwrap(self.model))
         is_usual = not (self._ours.has_users_optimizer or overrides(self, "create_optimizer"))
         self._ours.late_parameters = LateParameters(unwrap(self.model), self.get_decay_parameter_names, is_usual)
@@ -464,9 +472,8 @@ class HookedTrainer(Trainer):
             grad_norm = loss.clip([] if is_clipped else model.parameters(), grad_norm, self.args.max_grad_norm)
         if self._ours.safeguards:
             if skipped := not self._ours.safeguards.is_healthy(grad_norm):
-                self._ours.safeguards.non_finite.skip(
-                    self.state.global_step + 1, self._non_finite_cause(), self.optimizer
-                )
+                cause = step.non_finite_cause() if (step := self._driver.step) else ""
+                self._ours.safeguards.non_finite.skip(self.state.global_step + 1, cause, self.optimizer)
             # After an overflow in fp16, a fused optimizer is still called, and leaves the step out by itself.
             self._ours.step_was_skipped = skipped or not (grad_norm is None or math.isfinite(grad_norm))
             self._end_step(skipped)
@@ -474,6 +481,8 @@ class HookedTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Log as `Trainer.log` does, with skipped steps counted, and left out of the loss."""
+        if "loss" in logs:
+            logs.update(self._driver.log.drain())
         if self._ours.safeguards:
             self._ours.safeguards.non_finite.correct_logs(logs)
         super().log(logs, start_time)

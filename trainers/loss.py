@@ -36,14 +36,14 @@ from ..core.model.engines import inside_forward
 from ..core.model.forward import call_forward, forward_arguments, own_module, transformers_models
 from ..core.model.modes import evaluating
 from ..core.model.stock import why_not_stock
-from ..core.objective.coupling import Coupling, Rerun
+from ..core.objective.coupling import Rerun
 from ..core.objective.direction import choose_direction
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.objective.own_loss import NoLossError, has_token_labels, mean_as_term, own_count, own_loss, own_term
 from ..core.objective.predictions import refill
 from ..core.objective.reduction import OwnReduction
 from ..core.objective.step import Step, next_tokens
-from ..core.objective.terms import SOLE_TERM, TermLog, objective
+from ..core.objective.terms import SOLE_TERM
 from ..core.sequences.rows import RowCounts, require_supervision
 from ..core.settings import ArgsWithDefaults, OwnState
 from ..core.signatures import extends, overrides
@@ -69,11 +69,8 @@ class LossState(RunState):
     """
 
     metric_set: MetricSet = field(default_factory=partial(MetricSet, None))
-    term_log: TermLog = field(default_factory=TermLog)
     reduction: OwnReduction = field(default_factory=partial(OwnReduction, None))
-    step: Step | None = None
     uncounted: list[tuple[Any, bool]] = field(default_factory=list)
-    coupling: Coupling | None = None
     row_counts: RowCounts | None = None
     evaluation: Evaluation | None = None
     checks_next_batch: bool = False
@@ -174,7 +171,7 @@ class LossTrainer(HookedTrainer):
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
         if self._ours.reduction.found == "sum" and (loss := own_loss(outputs)) is not None:
             # Training adds up the whole step. Evaluation has no step, so there the figure is per row.
-            rows = 1 if self._ours.evaluation else (self._ours.step or Step([batch])).rows_in_all()
+            rows = 1 if self._ours.evaluation else (self._driver.step or Step([batch])).rows_in_all()
             return loss.sum() / count_rows(batch) * rows
         return own_term(self.model, outputs, batch, self._own_loss_per(batch), self.label_smoother, self.args.n_gpu)
 
@@ -256,19 +253,12 @@ class LossTrainer(HookedTrainer):
         self._ours.row_counts = RowCounts("train_dataset") if self._token_labels else None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            with nullcontext() if self._fast_paths is None else without_ligers_head(self.args):
-                return super().train(*args, **kwargs)
-        finally:
-            self._ours.step = self._ours.coupling = None
+        with nullcontext() if self._fast_paths is None else without_ligers_head(self.args):
+            return super().train(*args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        joins_processes = self.args.average_tokens_across_devices
         self._ours.uncounted = []
-        step = self._ours.step = Step([], self.accelerator if joins_processes else None)
-        self._ours.coupling = Coupling(
-            step, self.accelerator, (self.args.seed, self.state.global_step), joins_processes
-        )
+        step = self._driver.begin_step(self.state.global_step, self.args.average_tokens_across_devices)
 
         def batches() -> Iterator[Batch]:
             for loaded in epoch_iterator:
@@ -293,8 +283,8 @@ class LossTrainer(HookedTrainer):
         return samples, num_items
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        if self._ours.step is not None and not self._ours.uncounted:
-            self._ours.step.follow(inputs)
+        if self._driver.step is not None and not self._ours.uncounted:
+            self._driver.step.follow(inputs)
         return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss_context_manager(self) -> ExitStack:
@@ -337,7 +327,7 @@ class LossTrainer(HookedTrainer):
 
     def _step_of(self, inputs: Any) -> Step | None:
         """The training step that `inputs` are a micro-batch of, if they are one."""
-        step, uncounted = self._ours.step, self._ours.uncounted
+        step, uncounted = self._driver.step, self._ours.uncounted
         if step is None or self._ours.evaluation is not None or not torch.is_grad_enabled():
             return None
         # An override may pass on one of several batches that the collator has put together.
@@ -350,26 +340,30 @@ class LossTrainer(HookedTrainer):
     def _share_of_objective(
         self, model: nn.Module, batch: dict[str, Any], step: Step | None, counts: bool
     ) -> tuple[Tensor, Any]:
-        evaluation, coupling = self._ours.evaluation, self._ours.coupling
-        if step is None or coupling is None:
-            seed = self.args.seed, evaluation.batches if evaluation else 0
-            coupling = Coupling(Step([batch]), self.accelerator, seed, joins_processes=evaluation is not None)
-            counts = evaluation is None or evaluation.counts
-        coupling.begin_batch()
+        evaluation, parameters = self._ours.evaluation, self._companions.loss
+        turn = self._driver.take_turn(
+            partial(self._run_in_turn, model),
+            Rerun(model, parameters.module, self._to_device, partial(self._run_ahead, model)),
+            batch,
+            self.state,
+            counts=counts if evaluation is None else evaluation.counts,
+            trains=step is not None,
+            evaluated=None if evaluation is None else evaluation.batches,
+        )
+        if evaluation is not None:
+            evaluation.add_terms(turn.terms, turn.plain_weights, turn.loss, turn.outputs, batch)
+        elif step is not None and self._settings.run_checks:
+            parameters.warn_of_strays([turn.loss, *turn.shares.values()], model, self.optimizer)
+        return turn.loss, turn.outputs
+
+    def _run_in_turn(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
         try:
-            outputs, terms = self._outputs_and_terms(model, batch)
+            result = self._outputs_and_terms(model, batch)
         except IndexError:
             check_token_ids(batch, largest_table(model))
             raise
-        self._ours.checks_next_batch, parameters = False, self._companions.loss
-        rerun = Rerun(model, parameters.module, self._to_device, partial(self._run_ahead, model))
-        reported, shares, weights = coupling.weigh(terms, batch, counts, self.state, rerun)
-        loss = objective(shares, weights, outputs, trains=step is not None, check=self._settings.run_checks)
-        if evaluation is not None:
-            evaluation.add_terms(reported, {name: float(each) for name, each in weights.items()}, loss, outputs, batch)
-        elif step is not None and self._settings.run_checks:
-            parameters.warn_of_strays([loss, *shares.values()], model, self.optimizer)
-        return loss, outputs
+        self._ours.checks_next_batch = False
+        return result
 
     def _run_ahead(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Term]:
         if self._fast_paths is not None:
@@ -397,7 +391,7 @@ class LossTrainer(HookedTrainer):
         return not self.model_accepts_loss_kwargs or num_items is None
 
     def _learn_reduction(self, model: nn.Module, batch: Batch, takes_count: bool = False) -> None:
-        step = self._ours.step if self._ours.evaluation is None else None
+        step = self._driver.step if self._ours.evaluation is None else None
         is_split = step is not None and (step.size > 1 or self.accelerator.num_processes > 1)
         self._ours.reduction.learn(model, batch, takes_count, is_split and self._loss_is_by_label())
 
@@ -415,20 +409,7 @@ class LossTrainer(HookedTrainer):
             usual=(next_tokens if self._model_shifts_labels else "token") if by_label else "example"
         )
 
-    def _non_finite_cause(self) -> str:
-        return self._ours.step.non_finite_cause() if self._ours.step else ""
-
-    def _end_step(self, skipped: bool) -> None:
-        coupling, self._ours.step, self._ours.coupling = self._ours.coupling, None, None
-        if self._fast_paths is not None:
-            self._fast_paths.cooldown.release()
-        if coupling is not None:
-            coupling.end_step()
-            self._ours.term_log.add(coupling.step.logged(), skipped)
-
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
-            logs.update(self._ours.term_log.drain())
         if "train_loss" in logs and self._ours.row_counts is not None:
             # A stream can't be read ahead, so only now is it known to have had nothing to learn from.
             is_stream = isinstance(self.train_dataset, torch.utils.data.IterableDataset)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -14,6 +15,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from ...models.boundary.interception import forward_restored
 from ..upstream.attributes import temporarily
 from .forward import model_name, transformers_models
+from .positions import context_length
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,15 @@ def as_transformers_model(model: nn.Module) -> AbstractContextManager[None]:
         inner = (each.generation_config.eos_token_id for each in transformers_models(model) if each.can_generate())
         attributes["generation_config"] = GenerationConfig(eos_token_id=next(inner, None))
     return temporarily(model, **attributes)
+
+
+def with_context_length(model: nn.Module) -> AbstractContextManager[None]:
+    """TRL's tool loop reads the context's length from the policy's config. In this block, any module has one."""
+    if isinstance(getattr(model, "config", None), PreTrainedConfig) and context_length(model):
+        return nullcontext()
+    lengths = filter(None, map(context_length, [model, *transformers_models(model)]))
+    config = SimpleNamespace(max_position_embeddings=next(lengths, math.inf))
+    return temporarily(model, config=SimpleNamespace(**vars(config), text_config=config))
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """One round of generation, and the cycle of micro-batches that train on it."""
 
 import logging
+import pickle
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import gather_object
@@ -27,6 +28,7 @@ ROUND = "trainersmith.round"
 SAMPLED = "trainersmith.sampled_log_probs"
 
 _FORMAT_VERSION = 1
+_SAVED = ("step", "micro_batches", "numbers", "added")
 
 
 @dataclass
@@ -100,14 +102,38 @@ def with_groups_together(micro_batches: list[MicroBatch], steps: Sequence[Hashab
     return dealt
 
 
-def save_cycle(folder: Path, step: int, micro_batches: list[MicroBatch] | None, args: Any) -> None:
+class Cycle(NamedTuple):
+    """A process's place in the cycle, and what it needs to go on from there.
+
+    Attributes:
+        numbers: The round's rows in the data set, where they aren't those that the loader gives.
+        added: The columns that were set while the round was sampled.
+    """
+
+    step: int
+    micro_batches: list[MicroBatch] | None
+    numbers: list[int] | None = None
+    added: dict[str, list[Any]] | None = None
+
+
+def save_cycle(folder: Path, cycle: Cycle, args: Any) -> None:
     """Write this process's place in the cycle, with the micro-batches if any are still to be trained on."""
-    left = micro_batches if micro_batches and _is_within_cycle(step, args) else []
-    state = {"format_version": _FORMAT_VERSION, "step": step, "micro_batches": left, "layout": _layout(args)}
-    torch.save(state, _file(folder, args))
+    left = cycle if cycle.micro_batches and _is_within_cycle(cycle.step, args) else Cycle(cycle.step, [])
+    state, path = {"format_version": _FORMAT_VERSION, "layout": _layout(args)}, _file(folder, args)
+    try:
+        torch.save(state | dict(zip(_SAVED, left, strict=True)), path)
+        foreign = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        foreign = str(error)
+    if foreign:
+        logger.warning(
+            f"The rollouts hold more than tensors, numbers and text ({foreign}), so they aren't saved. A run that "
+            "resumes from this checkpoint samples them again."
+        )
+        torch.save(state | {"layout": None}, path)
 
 
-def load_cycle(folder: Path, step: int, args: Any) -> tuple[int, list[MicroBatch] | None]:
+def load_cycle(folder: Path, step: int, args: Any) -> Cycle:
     """The place in the cycle and its micro-batches. `step` is the place to go on from where none was saved."""
     path, state = _file(folder, args), None
     if path.exists():
@@ -116,14 +142,15 @@ def load_cycle(folder: Path, step: int, args: Any) -> tuple[int, list[MicroBatch
             raise CheckpointError(f"{path} was written by a newer trainersmith. Upgrade to resume from it.")
     fits = state is not None and state["layout"] == _layout(args)
     if not args.ignore_data_skip and all(gather_object([fits])) and state is not None:
-        return state["step"], state["micro_batches"]
+        return Cycle(*map(state.get, _SAVED))
     if not _is_within_cycle(step, args):
-        return step, []  # With no buffer at all, TRL would guess the step, wrongly after an epoch's short last one.
+        # With no buffer at all, TRL would guess the step, wrongly after an epoch's short last one.
+        return Cycle(step, [])
     logger.warning(
         f"{folder} was saved in the middle of a generation cycle, and has no completions for these batch sizes and "
         "processes. They are sampled again, so the run won't continue exactly."
     )
-    return step, None
+    return Cycle(step, None)
 
 
 def _is_within_cycle(step: int, args: Any) -> bool:

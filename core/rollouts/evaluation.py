@@ -53,12 +53,12 @@ class RolloutEvaluation:
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         # These describe the current batch: this process's rows and tokens, and the real rows of all processes.
         self._rows = self._tokens = self._real = 0
-        self.has_begun = False
+        self.has_begun, self.place = False, 0
         self._mean_length: float | None = None
         self._counts: dict[str, float] = {}
 
     def begin_batch(self, rows: int) -> None:
-        self.has_begun = True
+        self.has_begun, self.place = True, self.place + 1
         self._rows, self._real = rows, int(min(rows * self._processes, self._rows_left))
 
     @property

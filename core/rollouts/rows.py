@@ -1,5 +1,6 @@
 """The data set's rows on their way to the policy and the rewards."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from ..model.positions import context_length
 from ..sampling.own_generate import through_first_eos, token_lists
 
 ROW_NUMBER = "trainersmith.row"
+ENV_MASK = "env_mask"
 
 
 class NumberedRows(torch.utils.data.Dataset[dict[str, Any]]):
@@ -81,6 +83,8 @@ class Prompts:
     Attributes:
         rows: The data set's rows, all with the same columns.
         groups: For each row, a number that it shares with the other completions of its prompt.
+        numbers: Each row's place in the data set, where that is known.
+        added: The columns that have been set since the rows were read.
     """
 
     def __init__(self, rows: Sequence[Mapping[str, Any]], group_size: int, process: int, dataset_name: str) -> None:
@@ -90,16 +94,32 @@ class Prompts:
         self.groups = runs_of_equal(
             [((process * len(rows) + place) // group_size, row) for place, row in enumerate(self.rows)]
         )
-        self._numbers, self._dataset_name = [row.get(ROW_NUMBER) for row in rows], dataset_name
+        self.numbers: list[Any]
+        self.numbers, self._dataset_name = [row.get(ROW_NUMBER) for row in rows], dataset_name
+        self.added: dict[str, list[Any]] = {}
+
+    def add(self, columns: Mapping[str, Sequence[Any]]) -> None:
+        self.added |= {name: list(values) for name, values in columns.items()}
+        for place, row in enumerate(self.rows):
+            row.update({name: values[place] for name, values in columns.items()})
+        if "prompt" in columns:
+            self.groups = runs_of_equal(list(zip(self.groups, columns["prompt"], strict=True)))
+
+    def take(self, places: Sequence[int]) -> "Prompts":
+        """Copies of some rows."""
+        taken = copy.copy(self)
+        taken.rows, taken.added = [dict(self.rows[place]) for place in places], {}
+        taken.groups, taken.numbers = ([each[place] for place in places] for each in (self.groups, self.numbers))
+        return taken
 
     def columns(self) -> dict[str, list[Any]]:
         return {name: [row[name] for row in self.rows] for name in self.rows[0]}
 
     def describe(self, place: int) -> str:
         """The row at `place`, as a message should name it."""
-        if self._numbers[place] is None:
+        if self.numbers[place] is None:
             return f"the row of {self._dataset_name} with the prompt {self.rows[place].get('prompt')!r:.80}"
-        return f"row {self._numbers[place]} of {self._dataset_name}"
+        return f"row {self.numbers[place]} of {self._dataset_name}"
 
 
 def check_sizes(rows: int, args: Any, group_size: int, training: bool) -> None:
@@ -141,15 +161,39 @@ def _check_lengths(ids: list[list[int]], context: float) -> None:
             raise RowError(problem, place)
 
 
-def completion_ids(returned: Any, count: int, config: GenerationConfig, prompts: Prompts | None) -> list[list[int]]:
-    """What `generate_completions` returned for `count` prompts, each through its first EOS."""
-    ids = [through_first_eos(row, config) for row in token_lists(returned, count, "generate_completions")]
+def read_completions(
+    returned: Any, count: int, config: GenerationConfig, prompts: Prompts | None
+) -> tuple[list[list[int]], dict[str, list[Any]]]:
+    """The token ids that `generate_completions` returned for `count` prompts, and its other entries as columns.
+
+    A row ends at its first EOS, unless an `env_mask` shows that it is an episode of several turns.
+    """
+    entries = dict(returned) if isinstance(returned, Mapping) and "completion_ids" in returned else {}
+    ids = token_lists(entries.pop("completion_ids", returned), count, "generate_completions")
+    columns = {name: _column(name, values, count) for name, values in entries.items()}
+    if ENV_MASK not in columns:
+        ids = [through_first_eos(row, config) for row in ids]
+    for place, mask in enumerate(columns.get(ENV_MASK, ())):
+        if not isinstance(mask, Sequence) or len(mask) != len(ids[place]) or not set(mask) <= {0, 1}:
+            raise ModelError(
+                f"generate_completions returned the env_mask {mask!r:.60} for {len(ids[place])} tokens. Give each "
+                "token a 1 if the policy wrote it, and otherwise a 0."
+            )
     if [] in ids:
         raise ModelError(
             f"The completion for {prompts.describe(ids.index([])) if prompts else 'a row'} is empty. Return at least "
             "an EOS. If the policy's generate returns only new tokens, set generate_returns_prompt=False."
         )
-    return ids
+    return ids, columns
+
+
+def _column(name: str, values: Any, count: int) -> list[Any]:
+    column = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(column, list | tuple) or len(column) != count:
+        raise ModelError(
+            f"generate_completions returned {values!r:.60} as {name!r}. Give a value for each of {count} rows."
+        )
+    return [each.tolist() if hasattr(each, "tolist") else each for each in column]
 
 
 def check_rewards(rewards: Tensor, names: Sequence[str], prompts: Prompts, completions: Sequence[Any]) -> None:

@@ -21,17 +21,21 @@ class Rollouts:
     completion_mask: Tensor
     rows: list[dict[str, Any]]
     groups: list[int]
+    labels: Tensor
 
     @classmethod
-    def split(cls, ids: Tensor, mask: Tensor, completion_width: int, rows: list[Any], groups: list[int]) -> Self:
-        """From whole sequences. If there isn't one of `rows` for each, no row is known."""
+    def split(
+        cls, ids: Tensor, mask: Tensor, completion_width: int, rows: list[Any], groups: list[int], labels: Tensor | None
+    ) -> Self:
+        """From whole sequences. If there isn't one of `rows` for each, no row is known.
+
+        The labels are the completions, unless `labels` are given for them.
+        """
         cut = ids.shape[1] - completion_width
         rows, groups = (rows, groups) if len(rows) == len(ids) else ([], [])
-        return cls(ids[:, :cut], mask[:, :cut], ids[:, cut:], mask[:, cut:], rows, groups)
-
-    @property
-    def labels(self) -> Tensor:
-        return self.completion_ids.masked_fill(self.completion_mask == 0, IGNORE_INDEX)
+        labels = labels if labels is not None and labels.shape == ids[:, cut:].shape else ids[:, cut:]
+        labels = labels.masked_fill(mask[:, cut:] == 0, IGNORE_INDEX)
+        return cls(ids[:, :cut], mask[:, :cut], ids[:, cut:], mask[:, cut:], rows, groups, labels)
 
     @property
     def prompts(self) -> dict[str, Tensor]:

@@ -126,6 +126,14 @@ class TokenOutputs:
             raise LossError(f"The hidden states have {own_width} positions, too few for logits with {width}.")
         return self._spread(rows_at(states, self._places // width * own_width + columns))
 
+    def aligned(self, name: str) -> Tensor | None:
+        """What the model returned under `name`, where each label is predicted. None unless it has every position."""
+        raw, positions = self._forward.raw, self._forward.logits.shape[:2]
+        values = raw.get(name) if isinstance(raw, Mapping) else getattr(raw, name, None)
+        if isinstance(raw, Tensor) or not isinstance(values, Tensor) or values.shape[:2] != positions:
+            return None
+        return self._spread(values.flatten(0, 1)[sent(self._places, values.device)])
+
     def map_logits(self, fn: Callable[..., Tensor], *tensors: Tensor | TokenOutputs) -> Tensor:
         """Apply a per-token function to the logits, a chunk of supervised positions at a time.
 
@@ -157,6 +165,8 @@ class TokenOutputs:
         row, column = scored // self.token_shape[1], scored % self.token_shape[1]
         kept = ((row >= rows.start) & (row < rows.stop)).nonzero()[:, 0]
         part = copy.copy(self)
+        for name in ("log_probs", "logsumexp", "logits", *_EXTRAS):
+            vars(part).pop(name, None)
         part._scored = sent(((row - rows.start) * width + column + width - self.token_shape[1])[kept], device)
         part._places, part._labels = self._places[kept], sent(on_host(self._labels)[kept], device)
         part._own_rows, part.token_shape = torch.tensor(rows), torch.Size((len(rows), width))

@@ -1,6 +1,5 @@
-"""Values that upstream offers no way to pass or to get: attributes that it reads, and its local variables."""
+"""Values that upstream reads as attributes, and offers no way to pass."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,15 +17,3 @@ def temporarily(target: object, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             own.pop(name, None)
         own.update(before)
-
-
-class FrameOfReader(dict[str, Any]):
-    """A micro-batch that notes the frame which first reads it.
-
-    TRL keeps its loss for each token in a local variable. Reading that is the one way to get it for every `loss_type`
-    without a copy of TRL's formulas.
-    """
-
-    def __getitem__(self, name: str) -> Any:
-        vars(self).setdefault("frame", sys._getframe(1))
-        return super().__getitem__(name)

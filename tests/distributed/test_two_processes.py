@@ -25,6 +25,7 @@ LANGUAGE = [
     "embeds_slots",
     "grpo",
     "grpo_own_loss",
+    "grpo_logits",
     "embeds_grpo",
 ]
 ON_ZERO = ["loss", "nan_on_one_process", "autoencoder", "pictures", "grpo_pictures", *LANGUAGE]
@@ -36,6 +37,7 @@ ON_DDP = [
     "table_autoencoder",
     "encoder_decoder",
     "preferences",
+    "grpo_dynamic",
     *ON_ZERO,
 ]
 JOBS = {

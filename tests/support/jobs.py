@@ -417,6 +417,29 @@ def grpo_own_loss(lm, **settings):
     return grpo_trainer(Own, lm(), prompts(), {"top_k": 1, **settings}, compute_metrics=compute_metrics)
 
 
+def grpo_logits(lm, **settings):
+    """The loss reads the logits and a hidden state, and no log-probability."""
+
+    def loss(outputs, batch):
+        spread = outputs.map_logits(lambda logits: logits.std(-1))
+        return {"spread": Term(spread, "token"), "size": Term(outputs.hidden().square().mean(-1), "token")}
+
+    return grpo_trainer(
+        with_set_completions(ts.CustomGRPOTrainer), lm(), prompts(), {"top_k": 1, **settings}, loss=loss
+    )
+
+
+def grpo_dynamic(lm, **settings):
+    """A prompt of even length gives a group of equal rewards."""
+
+    class FlatOrNot(with_set_completions(ts.CustomGRPOTrainer)):
+        def generate_completions(self, model, batch):
+            pairs = zip(batch["prompt"], super().generate_completions(model, batch), strict=True)
+            return [ids if len(prompt) % 2 else [5, tiny.EOS] for prompt, ids in pairs]
+
+    return grpo_trainer(FlatOrNot, lm(), prompts(), {"top_k": 1, "dynamic_sampling_rounds": 3, **settings})
+
+
 def sampled_grpo(lm, **settings):
     """It samples freely, every second step, and reaches a second epoch."""
     rows, own = with_vectors(prompts()[:2]), {"steps_per_generation": 4}

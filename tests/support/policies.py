@@ -141,3 +141,22 @@ def policy_gradient(model, rows, log_probs=log_probs_alone, **kwargs):
 
 def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+def tool_tokenizer():
+    """It takes a reply that starts early in the alphabet for a call of the tool `double`."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments }}{% endfor %}"
+        "<eos>\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+    )
+    tokenizer.response_template = {}
+
+    def parse_response(response, *args, **kwargs):
+        text = response if isinstance(response, str) else tokenizer.decode(response)
+        call = {"type": "function", "function": {"name": "double", "arguments": {"number": 2}}}
+        return {"role": "assistant", "content": ""} | ({"tool_calls": [call]} if text[0] < "n" else {})
+
+    tokenizer.parse_response = parse_response
+    return tokenizer

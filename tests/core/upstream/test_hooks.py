@@ -42,6 +42,7 @@ OF_TRAINER = {
 OF_GRPO = {
     "_calculate_rewards": "inputs prompts completions completion_ids_list",
     "_compute_loss": "model inputs",
+    "_generate": "prompts",
     "_generate_and_score_completions": "inputs",
     "_generate_single_turn": "prompt_ids images multimodal_fields num_generations has_tool_images",
     "_get_per_token_logps_and_entropies": (
@@ -57,13 +58,15 @@ OF_GRPO = {
         "start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch"
     ),
     "_tokenize_prompts": "prompts",
+    "_tool_call_loop": "prompts prompt_ids completion_ids completions logprobs sampling_mask images multimodal_fields",
 }
 PAIRS = [(HookedTrainer, Trainer, OF_TRAINER, JOBS[0]), (HookedGRPOTrainer, GRPOTrainer, OF_GRPO, JOBS[-2])]
 both = pytest.mark.parametrize(("ours", "upstream", "pinned", "job"), PAIRS, ids=["Trainer", "GRPOTrainer"])
 
 
 def overridden(ours, upstream):
-    return [name for name in vars(ours) if inspect.isfunction(getattr(upstream, name, None)) and name[:2] != "__"]
+    names = {name for cls in ours.__mro__[: 1 if ours is HookedTrainer else 2] for name in vars(cls)}
+    return [name for name in names if inspect.isfunction(getattr(upstream, name, None)) and name[:2] != "__"]
 
 
 @both
@@ -100,7 +103,9 @@ def test_upstream_still_calls_each_method_that_we_override(ours, upstream, pinne
     trainer(eval_dataset=job.rows[:2] * 2).train()
     resumed = trainer(eval_dataset=job.rows[:2] * 2)
     resumed.train("out/checkpoint-1")
-    if not job.is_grpo:
+    if job.is_grpo:
+        called |= {"_tool_call_loop"} & set(GRPOTrainer._generate.__code__.co_names)
+    else:
         # Pushing needs the Hub, so this one is looked for in the source.
         called |= {"_push_from_checkpoint"} & set(Trainer._save_checkpoint.__code__.co_names)
     assert names - called == set()
@@ -116,7 +121,14 @@ def test_the_private_attributes_that_we_read_are_there():
     assert {"_original_sigterm_handler", "is_checkpoint_requested"} <= vars(manager).keys()
     assert list(inspect.signature(plain._get_num_items_in_batch).parameters) == ["batch_samples", "device"]
     grpo = JOBS[-2].trainer({"beta": 0.0}, GRPOTrainer)
-    assert {"_buffered_inputs", "_entropy_bonus_enabled", "_metrics", "_step", "_tokenizer"} <= vars(grpo).keys()
+    assert {
+        "_buffered_inputs",
+        "_entropy_bonus_enabled",
+        "_metrics",
+        "_pending_extra_logs",
+        "_step",
+        "_tokenizer",
+    } <= vars(grpo).keys()
 
 
 def test_what_we_read_of_tensors_and_modules_means_what_we_take_it_to():

@@ -86,21 +86,7 @@ def test_tool_calls_work_as_under_trl():
         return 2 * number
 
     def arguments():
-        tokenizer = tiny.tokenizer()
-        tokenizer.chat_template = (
-            "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
-            "{% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments }}{% endfor %}"
-            "<eos>\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
-        )
-        tokenizer.response_template = {}
-
-        def parse_response(response, *args, **kwargs):
-            text = response if isinstance(response, str) else tokenizer.decode(response)
-            call = {"type": "function", "function": {"name": "double", "arguments": {"number": 2}}}
-            return {"role": "assistant", "content": ""} | ({"tool_calls": [call]} if text[0] < "n" else {})
-
-        tokenizer.parse_response = parse_response
-        return {"processing_class": tokenizer, "tools": [double]}
+        return {"processing_class": policies.tool_tokenizer(), "tools": [double]}
 
     def build():
         model = tiny.lm()
