@@ -79,7 +79,7 @@ docs: $(VENV)/installed build/typed
 	$(BIN)/mkdocs build
 
 bench: $(VENV)/installed
-	for name in autoencoder causal_lm hand_written dpo trl_base encoder_cache grpo distillation head; do $(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; done
+	for name in autoencoder causal_lm hand_written dpo trl_base encoder_cache grpo distillation half_precision head; do $(BIN)/python benchmarks/$$name.py --device $(DEVICE) || exit; done
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/tables.py

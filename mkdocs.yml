@@ -18,6 +18,7 @@ nav:
       - TaskTrainer: tasks.md
   - Guides:
       - Writing a loss: losses.md
+      - Before and after a run: before-and-after.md
       - Images and audio: multimodal.md
       - Recipes: recipes.md
       - Data files: files.md

@@ -18,6 +18,9 @@ class SafetySettings:
     run_checks: bool = setting(True, "Check the model, the data and the first steps for mistakes that train nothing.")
     keep_frozen_in_eval: bool = setting(True, "Keep fully frozen submodules in eval mode during training.")
     max_skipped_steps: int = setting(5, "Stop after this many steps in a row with a NaN or infinite gradient.")
+    master_weights: bool = setting(
+        True, "Keep single-precision copies of half-precision weights, so that no update is lost.", kw_only=True
+    )
 
     def __post_init__(self) -> None:
         self.chose_direction = getattr(self, "greater_is_better", None) is not None

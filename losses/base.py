@@ -63,6 +63,19 @@ class WeightedSum(Loss):
         return terms
 
 
+class LossesBySet(WeightedSum):
+    """A loss for each data set that has its own."""
+
+    def __init__(self, by_name: Mapping[str, LossFunction | None]) -> None:
+        self.by_name = dict(by_name)
+        super().__init__([(1.0, loss) for loss in by_name.values() if loss is not None])
+
+    def __call__(self, outputs: Any, batch: Batch) -> Any:
+        if (loss := self.by_name.get(batch["dataset"])) is None:
+            raise LossError(f"loss= has no entry for the data set {batch['dataset']!r}.")
+        return loss(outputs, batch)
+
+
 def components(loss: object) -> Iterator[object]:
     """The single losses that `loss` is the sum of."""
     if isinstance(loss, WeightedSum):

@@ -3,6 +3,8 @@
 import copy
 import importlib
 import inspect
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +74,11 @@ def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool, output
         keywords["args"].eval_strategy, keywords["args"].load_best_model_at_end = "no", False
 
     for name in given.keys() & {"data_collator", "text_loss"}:
-        keywords[name] = builder.several(given[name], name)[0]
+        keywords[name] = _for_each_set(given[name], recipe, partial(_first_object, builder, name))
     if "loss" in given:
-        keywords["loss"] = builder.loss(given["loss"], lambda name: _teacher(name, recipe))
+        keywords["loss"] = _for_each_set(
+            given["loss"], recipe, partial(builder.loss, load_teacher=partial(_teacher, recipe=recipe))
+        )
     if "optimizers" in given:
         keywords["optimizers"] = _optimizers(keywords["optimizers"], keywords["model"])
     keywords["callbacks"] = builder.several(given.get("callbacks"), "callbacks")
@@ -88,6 +92,18 @@ def build_trainer(recipe: Recipe, checkpoint: Source, for_training: bool, output
     keywords |= split_metrics([*defaults, *metrics], builder, recipe.num_classes, recipe.settings.trust_remote_code)
     keywords["callbacks"].append(OnSave(recipe.save))
     return recipe.build(keywords)
+
+
+def _for_each_set(spec: Any, recipe: Recipe, build: Callable[[Any], Any]) -> Any:
+    """What `spec` names, or a dict of such objects if its keys are the names of data sets."""
+    data = recipe.settings.train_dataset, recipe.settings.eval_dataset
+    names = {name for sets in data if type(sets) is dict for name in sets}
+    is_by_set = isinstance(spec, dict) and spec.keys() & names
+    return {name: build(each) for name, each in spec.items()} if is_by_set else build(spec)
+
+
+def _first_object(builder: Any, setting: str, spec: Any) -> Any:
+    return next(iter(builder.several(spec, setting)), None)
 
 
 def _trainer_keywords(recipe: Recipe) -> set[str]:

@@ -31,7 +31,7 @@ _NOT_FOR_EVALUATING = (
     *("train_dataset", "*_checkpoint", "resume_training", "data_skip_steps", "save_config", "reset_model", "pet_*"),
     *("freeze_lm", "optimizer*", "loss_learning_rate", "*ema*", "max_skipped_steps", "keep_frozen_in_eval"),
     *("*_cache_?b", "label_type", "predict_kwargs", "sync_ref_model", "ref_model_*", "num_iterations"),
-    "dynamic_sampling_rounds",
+    *("dynamic_sampling_rounds", "master_weights", "dataset_batch_sizes"),
 )
 _NEED_EVALUATION = ("metrics", "compute_metrics", "eval_callbacks", "prediction_loss_only", "batch_eval_metrics")
 

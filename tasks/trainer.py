@@ -47,8 +47,8 @@ class TaskTrainer:
         model: A module, or anything that `model_name` takes. It wins over `model_name`.
         model_name: One of the preset's models, a hub id or a folder.
         tokenizer: A tokenizer or its name. By default the model's.
-        train_dataset: A path, a `datasets` object, a PyTorch data set or an iterable of rows.
-        eval_dataset: The same, or a dict of them.
+        train_dataset: A path, a `datasets` object, a PyTorch data set or an iterable of rows, or a dict of them.
+        eval_dataset: The same.
         data_collator: Replaces the task's.
         optimizers: An optimizer, or one and its scheduler.
         compute_metrics: A function of an `EvalPrediction`, or a dict or set of functions, metrics and their names.

@@ -161,6 +161,31 @@ def test_multi_token_prediction():
     assert_trains_to(trainer, (trainer.model, trainer.loss), (model, head))
 
 
+def log_probs_of(model, rows):
+    return [log_probs_alone(model, row["input_ids"][:1].tolist(), row["input_ids"][1:].tolist()) for row in rows]
+
+
+def test_unlearning_with_npo():
+    names = before_training("Unlearning with NPO")
+    trainer, sets, model = names["trainer"], names["sets"], copy.deepcopy(names["model"])
+    before = torch.stack([each.sum() for each in log_probs_of(model, sets["forget"])]).detach()
+    for _ in range(STEPS):
+        ratios = (torch.stack([each.sum() for each in log_probs_of(model, sets["forget"])]) - before).exp()
+        descend(
+            20 * (1 + ratios**0.1).log().mean() - torch.cat(log_probs_of(model, sets["keep"])).mean(), (model, RATE)
+        )
+    assert_trains_to(trainer, [trainer.model], [model])
+
+
+def test_replay():
+    names = before_training("Replay")
+    model = copy.deepcopy((trainer := names["trainer"]).model)
+    for _ in range(STEPS):
+        new, old = (-torch.cat(log_probs_of(model, names[name])).mean() for name in ("new", "old"))
+        descend(new + 0.5 * old, (model, RATE))
+    assert_trains_to(trainer, [trainer.model], [model])
+
+
 def assert_follows_policy_gradient(title, advantages, extra=lambda model, rows, encode: 0):
     """Train a GRPO recipe, then take the same steps by hand on the completions that it sampled."""
     names = before_training(title)

@@ -20,6 +20,9 @@ class LossArguments(SafetySettings, TrainingArguments):
     loss_reduction: str | None = setting(
         None, "What the model's own loss is: a mean by 'token', 'next_token' or 'example', or a 'sum'.", kw_only=True
     )
+    dataset_batch_sizes: dict[str, int] | None = setting(
+        None, "With several training sets, the batch size of those that are to differ.", kw_only=True
+    )
     fast_path: bool = setting(True, "Skip padding and chunk the head, where that gives the same result.", kw_only=True)
     fused_kernels: bool = fused_kernels_setting()
     eval_with_ema: bool = setting(True, "With ema_decay, evaluate and predict with the average.", kw_only=True)

@@ -30,13 +30,12 @@ from ..core.autoencoding.reconstructor import Reconstructor
 from ..core.autoencoding.rows import in_batches
 from ..core.autoencoding.run import Run
 from ..core.autoencoding.tables import is_table
-from ..core.checkpoints.weights import load_weights
 from ..core.loading.frames import as_rows
 from ..core.model.forward import own_module
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.settings import ArgsWithDefaults, OwnState, setting
 from ..core.signatures import extends, overrides
-from ..core.upstream.engine import unwrap
+from ..core.upstream.attributes import temporarily
 from ..core.upstream.models import loaded_from
 from ..losses.base import Batch
 from ..losses.term import Term, Terms
@@ -162,7 +161,7 @@ class AutoencoderTrainer(LossTrainer):
             conditions: The decoder's further arguments by name, each one value or a value for each sample.
         """
         if data is None and not isinstance(self._parts.module, VariationalAutoencoder):
-            data = self._first_eval_dataset if self.train_dataset is None else self.train_dataset
+            data = self._first_eval_dataset if self.train_dataset is None else self._first_train_dataset
         return self._ours.run.in_data_units(self._inference(data).sample(num_samples, data, seed, conditions or {}))
 
     def interpolate(
@@ -211,7 +210,7 @@ class AutoencoderTrainer(LossTrainer):
 
         A model that came from `from_pretrained(folder)` doesn't need this.
         """
-        load_weights(unwrap(self.model), folder)
+        super().load_model(folder)
         self._open(Path(folder))
 
     def _open(self, folder: Path | None) -> None:
@@ -232,7 +231,7 @@ class AutoencoderTrainer(LossTrainer):
     def _meet(self, rows: Any) -> None:
         # A collator of the user's own gets the rows as they are.
         is_ours = isinstance(self.data_collator, AutoencoderCollator)
-        if is_ours and self._ours.run.meet(self.train_dataset, rows, self._parts):
+        if is_ours and self._ours.run.meet(self._first_train_dataset, rows, self._parts):
             self._fit_collator()
 
     def _fit_collator(self) -> None:
@@ -257,11 +256,15 @@ class AutoencoderTrainer(LossTrainer):
 
     def _rows_for_threshold(self) -> Any:
         self._meet(None)
-        return self._ours.run.rows_for_threshold(self.train_dataset, self._first_eval_dataset, self._parts)
+        return self._ours.run.rows_for_threshold(self._first_train_dataset, self._first_eval_dataset, self._parts)
 
     @property
     def _normal_rows(self) -> Any:
-        return self._ours.run.normal_rows(self.train_dataset, self._parts)
+        return self._ours.run.normal_rows(self._first_train_dataset, self._parts)
+
+    @property
+    def _first_train_dataset(self) -> Any:
+        return next(iter(self.train_dataset.values())) if isinstance(self.train_dataset, dict) else self.train_dataset
 
     @property
     def _first_eval_dataset(self) -> Any:
@@ -274,10 +277,13 @@ class AutoencoderTrainer(LossTrainer):
 
     def _rows_to_use(self, dataset: Any, training: bool) -> Any:
         self._meet(dataset)
+        if self._ours.set_name in self._ours.collators:
+            self._fit_collator()
         if not training:
             return dataset
         rows = self._ours.run.normal_rows(dataset, self._parts)
-        return self._ours.run.without_held_out(rows, self._parts.settings) if self.eval_dataset is None else rows
+        holds_out = self.eval_dataset is None and (self._ours.set_name is None or dataset is self._first_train_dataset)
+        return self._ours.run.without_held_out(rows, self._parts.settings) if holds_out else rows
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
         cache_bytes = int(self._settings.decoded_cache_mb * 2**20) if training else 0
@@ -327,6 +333,12 @@ class AutoencoderTrainer(LossTrainer):
             self._parts.sparse_parts, batch, self._driver.step.counts_now(self.accelerator)
         ):
             return super()._outputs_and_terms(model, batch)
+
+    def _rehearse_step(self, *args: Any) -> dict[str, Any]:
+        if not self.is_in_train:
+            self._before_run(None)
+        with temporarily(self._ours, idle_steps=IdleStepCounter()):
+            return super()._rehearse_step(*args)
 
     def _end_step(self, skipped: bool) -> None:
         super()._end_step(skipped)

@@ -14,7 +14,7 @@ from ..core.scoring.outputs import TokenOutputs
 from ..core.scoring.pairs import PairOutputs
 from ..core.sequences.base import WEIGHT_COLUMNS, Collator, TokenFormat
 from ..core.sequences.causal import CausalFormat
-from ..core.sequences.evaluation import TokenEvaluation
+from ..core.sequences.evaluation import TokenEvaluation, describe_tokens
 from ..core.settings import ArgsWithDefaults
 from ..core.upstream.engine import unwrap
 from ..losses.base import Batch
@@ -122,6 +122,9 @@ class CausalLMTrainer(LossTrainer):
                 own: Any = super()._default_terms({"loss": outputs.loss}, batch)
                 return {"nll": Term(-outputs.log_probs, "token", 0), "model": own}
         return self._token_format.default_terms(outputs, batch)
+
+    def _describe_step(self, batches: list[Batch]) -> dict[str, Any]:
+        return describe_tokens(self._token_format, batches, self._ours.row_counts)
 
     def _new_evaluation(self, request: Request) -> Evaluation:
         return TokenEvaluation(

@@ -15,7 +15,9 @@ from ..core.rollouts.policy import check_policy, with_adapter, with_model_loaded
 from ..core.rollouts.rows import ROW_NUMBER, Prompts, as_row
 from ..core.rollouts.scores import Rollouts
 from ..core.sampling.loop import first_of_each
+from ..core.sequences.embeds import EmbedsFormat
 from ..core.sequences.prompts import PromptEmbedder, as_prompted, language_model
+from ..core.sequences.rows import prompt_row
 from ..core.signatures import by_name, extends, overrides
 from ..core.upstream.engine import unwrap
 from ..errors import DataError, ModelError, SettingError
@@ -76,7 +78,14 @@ class EmbedsGRPOTrainer(CustomGRPOTrainer):
     def _language_model(self, model: nn.Module) -> nn.Module:
         return language_model(model)
 
+    @property
+    def _token_format(self) -> EmbedsFormat:
+        return EmbedsFormat(*self._format_parts(), self._embedder)
+
     # ---- The rows ----
+
+    def _row_to_continue(self, prompt: Any) -> dict[str, Any]:
+        return {**prompt_row(prompt, otherwise="prompt_embeds"), "completion": None}
 
     def _collate(self, rows: list[Any]) -> dict[str, Any]:
         rows = [as_row(row, place) for place, row in enumerate(rows)]

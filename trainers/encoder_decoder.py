@@ -13,7 +13,7 @@ from ..core.objective.evaluation import Evaluation, Request
 from ..core.sequences.base import WEIGHT_COLUMNS, Collator
 from ..core.sequences.encoder_cache import EncoderCache
 from ..core.sequences.encoder_decoder import EncoderDecoderFormat
-from ..core.sequences.evaluation import TokenEvaluation
+from ..core.sequences.evaluation import TokenEvaluation, describe_tokens
 from ..core.settings import ArgsWithDefaults, OwnState, setting
 from ..core.signatures import extends, overrides
 from ..core.upstream.engine import unwrap
@@ -132,6 +132,9 @@ class EncoderDecoderTrainer(LossTrainer):
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
         return self._token_format.default_terms(outputs, batch)
+
+    def _describe_step(self, batches: list[Batch]) -> dict[str, Any]:
+        return describe_tokens(self._token_format, batches, self._ours.row_counts)
 
     def _new_evaluation(self, request: Request) -> Evaluation:
         return TokenEvaluation(request, self._token_format, self.state.global_step, options=self._generation_options)

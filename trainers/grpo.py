@@ -1,7 +1,7 @@
 """GRPO on any module."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 from ..core.batches import count_rows, runs_of_equal, take_rows
 from ..core.loading.columns import as_batch
 from ..core.model.engines import inside_forward
-from ..core.model.forward import model_name
+from ..core.model.forward import is_encoder_decoder, model_name, own_module
 from ..core.model.modes import evaluating, without_dropout
 from ..core.objective.coupling import Rerun
 from ..core.objective.terms import SOLE_TERM
@@ -36,6 +36,10 @@ from ..core.rollouts.rows import ROW_NUMBER, Prompts, left_padded_prompts, read_
 from ..core.rollouts.scores import Rollouts, TokenScores
 from ..core.sampling.tokens import Completions, generate_tokens, with_model_defaults
 from ..core.scoring.outputs import TokenOutputs
+from ..core.sequences.base import TokenFormat
+from ..core.sequences.causal import CausalFormat
+from ..core.sequences.encoder_decoder import EncoderDecoderFormat
+from ..core.sequences.rows import prompt_row
 from ..core.settings import ArgsWithDefaults, OwnState, SafetySettings, fused_kernels_setting, setting
 from ..core.signatures import by_name, extends, overrides
 from ..core.upstream.attributes import temporarily
@@ -45,6 +49,7 @@ from ..losses.base import Batch, LossFunction, named_terms
 from ..losses.term import Term, Terms
 from ..models.boundary.randomness import seeded
 from ..models.prompt_slots import by_slot
+from .encoder_decoder import EncoderDecoderArguments
 from .grpo_sampling import sampling_with
 from .hooked_grpo import HookedGRPOTrainer, ScoringState
 from .hooked_rollouts import no_reward
@@ -145,6 +150,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
 
     _prompt_argument = "input_ids"
     _settings = ArgsWithDefaults(CustomGRPOConfig)
+    _generation_settings = ArgsWithDefaults(EncoderDecoderArguments)
     _ours = OwnState(GRPOState)
     ref_model: Any
 
@@ -229,6 +235,18 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             **({"tokenizer": self._text_tokenizer} if self.generation_config.stop_strings else {}),
         )
         return [list(ids) for ids in self._ours.sampled.ids]
+
+    def generate(self, prompts: Sequence[Any], **generation_kwargs: Any) -> list[str]:
+        """The new text for each prompt, in batches of the evaluation batch size.
+
+        Args:
+            prompts: Strings, chats, or rows like the data set's.
+            **generation_kwargs: As for the model's `generate`. By default, up to 64 tokens are decoded greedily.
+        """
+        rows = list(map(self._row_to_continue, [prompts] if isinstance(prompts, str | Mapping) else prompts))
+        if options := self.chat_template_kwargs:
+            rows = [{"chat_template_kwargs": options} | row for row in rows]
+        return self._token_format.generate(rows, self._to_device, generation_kwargs)
 
     def compute_advantages(self, rewards: Tensor, batch: Mapping[str, Any]) -> Tensor:
         """The advantages, shaped like `rewards` or `(groups, samples, tokens)`. By default they are TRL's.
@@ -357,6 +375,20 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             return self._outputs_and_terms(model, batch)[1]
 
     # ---- The policy and its prompts ----
+
+    def _row_to_continue(self, prompt: Any) -> dict[str, Any]:
+        return prompt_row(prompt)
+
+    @property
+    def _token_format(self) -> TokenFormat:
+        kind = EncoderDecoderFormat if is_encoder_decoder(own_module(self.model)) else CausalFormat
+        tokens: TokenFormat = kind(*self._format_parts())
+        tokens.collator = tokens.default_collator()
+        return tokens
+
+    def _format_parts(self) -> tuple[Any, Any, Any, Any, Any, Any]:
+        settings = self._generation_settings
+        return self.model, self.processing_class, self._ours.collator, settings, self.accelerator, self._scorer
 
     def _language_model(self, model: nn.Module) -> nn.Module:
         """The part of the policy that continues a prompt."""

@@ -3,13 +3,14 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from transformers import PreTrainedModel, Trainer
@@ -23,11 +24,13 @@ from transformers.trainer_utils import (
     unwrap_peft_model,
 )
 
-from ..core.averaging import MODEL_FOLDER
+from ..core.averaging import AVERAGES_NAME, MODEL_FOLDER
 from ..core.checkpoints import weights
+from ..core.checkpoints.card import complete_card
 from ..core.checkpoints.data_position import ResumedLoader
 from ..core.checkpoints.progress import Progress, checkpoint_to_resume
 from ..core.checkpoints.run_folder import RunFolder, final_path
+from ..core.checks.buffers import BufferBackup
 from ..core.checks.empty_data import BatchCounter, no_rows, require_batches, require_rows
 from ..core.checks.launch import check_launch, check_settings
 from ..core.checks.model import check_registration
@@ -36,13 +39,18 @@ from ..core.checks.safeguards import Safeguards
 from ..core.fast.paths import FastPaths
 from ..core.fast.report import Status
 from ..core.loading.frames import RowsAttribute, as_rows
+from ..core.loading.sets import SetLoader
 from ..core.model.forward import adapter_arguments
-from ..core.model.stand_ins import with_checkpointing_switch, with_transformers_config
+from ..core.model.modes import FrozenModules, evaluating
+from ..core.model.stand_ins import as_transformers_model, with_checkpointing_switch, with_transformers_config
 from ..core.objective.companions import AfterOptimizer, Companions
+from ..core.objective.diagnosis import Diagnosis, Ledger
 from ..core.objective.direction import choose_direction
 from ..core.objective.driver import StepDriver
 from ..core.objective.late_parameters import LateParameters
+from ..core.objective.master_weights import keep_updates, loading_state, with_master_weights
 from ..core.objective.side_optimizer import optimizer_like_the_models, settle_weights
+from ..core.objective.terms import TermLog
 from ..core.scoring.scorer import Scorer
 from ..core.sequences.base import new_scorer
 from ..core.settings import ArgsWithDefaults, OwnState, SafetySettings
@@ -52,6 +60,9 @@ from ..core.upstream.engine import is_sharded_at_load, shards_parameters, unwrap
 from ..core.upstream.fsdp import shard_with_its_part, share_tied_shards
 from ..core.upstream.layers import keep_4_bits_differentiable
 from ..core.upstream.preemption import Preemption
+from ..errors import SettingError
+from ..losses.base import LossesBySet
+from ..models.boundary.randomness import RandomState
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +83,8 @@ class RunState:
     Attributes:
         setting_up: Upstream reads a model's config while it sets up, in the constructor and at the start of `train`.
         items_in_step: The `num_items_in_batch` of the running `training_step`, which decides whether it divides.
+        set_name: The data set that the present batch is from, where there are several.
+        ledger: Is given the terms while a step is diagnosed.
         own_figures: The names of the evaluation figures that upstream wouldn't have reported.
     """
 
@@ -84,7 +97,10 @@ class RunState:
     late_parameters: LateParameters | None = None
     preemption: Preemption | None = None
     scorer: Scorer | None = None
-    driver: StepDriver | None = None
+    drivers: dict[str | None, StepDriver] = field(default_factory=dict)
+    term_log: TermLog = field(default_factory=TermLog)
+    ledger: Ledger | None = None
+    set_name: str | None = None
     staging_folder: Path | None = None
     items_in_step: Any = None
     own_figures: set[str] = field(default_factory=set)
@@ -138,12 +154,19 @@ class HookedTrainer(Trainer):
 
     @property
     def _driver(self) -> StepDriver:
-        self._ours.driver = self._ours.driver or StepDriver(self.accelerator, self._settings)
-        return self._ours.driver
+        state = self._ours
+        if (name := state.set_name) not in state.drivers:
+            observer = state.ledger.add if state.ledger else None
+            state.drivers[name] = StepDriver(self.accelerator, self._settings, state.term_log, name, observer)
+        return state.drivers[name]
 
     def fast_path_report(self) -> dict[str, Status]:
         """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
         return dict(self._scorer.paths.report.statuses)
+
+    def _rehearse_step(self, ledger: Ledger, modes: Callable[[], None]) -> dict[str, Any]:
+        """Compute one step's losses, and return further fields of its `Diagnosis`. `modes` sets those for training."""
+        raise NotImplementedError
 
     def _before_run(self, resumed_from: Path | None) -> None:
         """Called before a run builds its loader."""
@@ -167,6 +190,9 @@ class HookedTrainer(Trainer):
         """What collates `rows` in place of `collator`."""
         return collator
 
+    def _loader_of_sets(self, datasets: Mapping[str, Any], batch_size: int) -> SetLoader:
+        raise NotImplementedError
+
     def _selects_columns(self, dataset: Any) -> bool:
         """Whether `_loader_collator` decides which columns stay, so that upstream must remove none."""
         return False
@@ -185,7 +211,8 @@ class HookedTrainer(Trainer):
         """Called between a step's last backward pass and the optimizer."""
         if self._fast_paths is not None:
             self._fast_paths.cooldown.release()
-        self._driver.end_step(skipped)
+        for driver in self._ours.drivers.values():
+            driver.end_step(skipped)
 
     def _save_model_files(self, folder: Path, state_dict: dict[str, Any] | None) -> dict[str, Any] | None:
         """Add files to a saved model, and return the weights that are left for `Trainer` to write."""
@@ -228,9 +255,14 @@ class HookedTrainer(Trainer):
 
     def _take_loss(self, loss: Any) -> None:
         if loss is not None:
-            self.loss = self._ours.loss = loss
+            self.loss = self._ours.loss = LossesBySet(loss) if isinstance(loss, Mapping) else loss
 
     def _given_loss(self) -> Any:
+        """The user's loss for the present data set."""
+        loss = self._whole_loss()
+        return loss.by_name.get(self._ours.set_name or "") if isinstance(loss, LossesBySet) else loss
+
+    def _whole_loss(self) -> Any:
         """The user's loss. If it holds modules, their parameters are trained and saved beside the model's."""
         # A subclass that was written for upstream may keep something of its own under that name.
         is_ours = self._ours.loss is not None or type(self).__module__.startswith("trainersmith.")
@@ -242,7 +274,7 @@ class HookedTrainer(Trainer):
     @property
     def _companions(self) -> Companions:
         self._ours.known_companions = self._ours.known_companions or Companions(self.accelerator)
-        self._ours.known_companions.choose(self._given_loss(), self._ema_decay())
+        self._ours.known_companions.choose(self._whole_loss(), self._ema_decay())
         return self._ours.known_companions
 
     def _begin_companions(self, model: nn.Module) -> None:
@@ -253,7 +285,11 @@ class HookedTrainer(Trainer):
             taken = not (self._ours.step_was_skipped or self.accelerator.optimizer_step_was_skipped)
             companions.end_step(self.optimizer, getattr(self._settings, "loss_learning_rate", None), taken)
 
-        companions, new_optimizer = self._companions, partial(optimizer_like_the_models, args=self.args, choose=choose)
+        def new_optimizer(parameters: Any) -> Any:
+            optimizer = optimizer_like_the_models(parameters, self.args, choose)
+            return with_master_weights(optimizer) if self._settings.master_weights else optimizer
+
+        companions = self._companions
         if companions.begin_run(model, self.optimizer, new_optimizer, afresh=self.model_init is not None):
             self.add_callback(AfterOptimizer(end_step))
         if companions.loss.has_own_optimizer and self._ours.has_users_optimizer:
@@ -304,7 +340,7 @@ class HookedTrainer(Trainer):
             if self._ours.safeguards:
                 self._ours.safeguards.close()
             self._ours.safeguards = None
-            self._driver.abandon_step()
+            self._ours.drivers = {}
             self.pop_callback(AfterOptimizer)
             self._companions.end_run(self.optimizer)
 
@@ -339,13 +375,15 @@ class HookedTrainer(Trainer):
         return self._ours.progress.start(start, step, self.args.process_index, not self.args.ignore_data_skip)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._ours.driver = None
+        self._ours.term_log, self._ours.drivers = TermLog(), {}
         self._companions.prepare(unwrap(self.model))
         is_usual = not (self._ours.has_users_optimizer or overrides(self, "create_optimizer"))
         self._ours.late_parameters = LateParameters(unwrap(self.model), self.get_decay_parameter_names, is_usual)
         prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         if is_sharded_at_load(model := unwrap(self.model)):
             share_tied_shards(model)
+        if not self._ours.progress.resumed_from:
+            self._keep_updates()
         self._begin_companions(model)
         loss = self._companions.loss.module
         self._ours.safeguards = Safeguards(model, loss, self.accelerator, self._settings, self._ours.progress.skips)
@@ -357,7 +395,13 @@ class HookedTrainer(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and self._ours.late_parameters:
             self._ours.late_parameters.resume(self.optimizer, self._ours.progress.unfrozen)
-        super()._load_optimizer_and_scheduler(checkpoint)
+        self._keep_updates()
+        with loading_state(self.optimizer):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _keep_updates(self) -> None:
+        if self._settings.master_weights:
+            keep_updates(self.optimizer, unwrap(self.model), self.accelerator, str(self.args.optim).lower())
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> TrainOutput:
         if self._ours.safeguards:
@@ -377,6 +421,8 @@ class HookedTrainer(Trainer):
     ) -> Any:
         name = {"Training": "train_dataset", "Evaluation": "eval_dataset"}.get(description, "test_dataset")
         require_rows(dataset, name)
+        if description == "Training" and isinstance(dataset, Mapping):
+            return self._loader_of_sets(dataset, batch_size)
         dataset = self._rows_to_use(as_rows(dataset), description == "Training")
         rows = self._rows_to_load(dataset, batch_size, description == "Training")
         # A sampler that groups by length reads the data set itself.
@@ -421,6 +467,11 @@ class HookedTrainer(Trainer):
             super()._load_rng_state(checkpoint)
 
     # ---- One step ----
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if isinstance(loader := kwargs["train_dataloader"], SetLoader):
+            loader.go_to(kwargs["epoch"])
+        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         self._ours.setting_up.close()
@@ -472,7 +523,10 @@ class HookedTrainer(Trainer):
             grad_norm = loss.clip([] if is_clipped else model.parameters(), grad_norm, self.args.max_grad_norm)
         if self._ours.safeguards:
             if skipped := not self._ours.safeguards.is_healthy(grad_norm):
-                cause = step.non_finite_cause() if (step := self._driver.step) else ""
+                steps = {name: driver.step for name, driver in self._ours.drivers.items() if driver.step}
+                cause = " ".join(
+                    f"{f'In {name!r}: ' if name else ''}{steps[name].non_finite_cause()}" for name in steps
+                )
                 self._ours.safeguards.non_finite.skip(self.state.global_step + 1, cause, self.optimizer)
             # After an overflow in fp16, a fused optimizer is still called, and leaves the step out by itself.
             self._ours.step_was_skipped = skipped or not (grad_norm is None or math.isfinite(grad_norm))
@@ -482,7 +536,7 @@ class HookedTrainer(Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Log as `Trainer.log` does, with skipped steps counted, and left out of the loss."""
         if "loss" in logs:
-            logs.update(self._driver.log.drain())
+            logs.update(self._ours.term_log.drain())
         if self._ours.safeguards:
             self._ours.safeguards.non_finite.correct_logs(logs)
         super().log(logs, start_time)
@@ -507,6 +561,48 @@ class HookedTrainer(Trainer):
         callback: Any = self.args.enable_jit_checkpoint and self.pop_callback(JITCheckpointCallback)
         self._ours.preemption = Preemption(callback.jit_manager) if callback else self._ours.preemption
         return self._ours.preemption
+
+    def diagnose(self) -> Diagnosis:
+        """Run one step's batches, and report what each term does to the model. Nothing is changed."""
+        if self._is_sharded or self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise SettingError(
+                "diagnose needs each term's whole gradient, which this engine keeps. Call it without one."
+            )
+        if self.train_dataset is None:
+            raise SettingError("diagnose runs a training step, so it needs a train_dataset.")
+        model, loss = unwrap(self.model), self._companions.loss
+        loss.prepare(model)
+        ledger, buffers = Ledger(model, loss.module), BufferBackup(nn.ModuleList([model, loss.module]))
+        frozen = FrozenModules(model) if self._settings.keep_frozen_in_eval else None
+
+        def modes() -> None:
+            model.train()
+            if frozen:
+                frozen.hold()
+
+        apart = {"drivers": {}, "ledger": ledger, "progress": Progress(), "safeguards": None, "scorer": None}
+        buffers.save()
+        with (
+            ExitStack() as stack,
+            temporarily(self._ours, **apart),
+            RandomState(self.args.device).replayed(),
+            evaluating(model),
+        ):
+            stack.callback(buffers.restore)
+            with torch.enable_grad(), self.accelerator.autocast():
+                details = self._rehearse_step(ledger, modes)
+            paths = [name for name, status in self.fast_path_report().items() if status.on]
+        return replace(ledger.diagnosis(self.accelerator), fast_paths=paths, **details)
+
+    @contextmanager
+    def _first_batches(self) -> Iterator[Iterator[Any]]:
+        """The batches of a new training loader, of which accelerate keeps no record."""
+        batches = iter(loader := self.get_train_dataloader())
+        try:
+            yield batches
+        finally:
+            if loader in self.accelerator.gradient_state.dataloader_references:
+                cast(Any, loader).end()
 
     # ---- Evaluation ----
 
@@ -611,7 +707,26 @@ class HookedTrainer(Trainer):
                 state_dict = weights.saveable(model, state_dict)
         super()._save(output_dir, state_dict)
 
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write upstream's card, for any module, and add the loss's terms and how to load the model."""
+        with as_transformers_model(self.model):
+            super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            file, logs = Path(str(self.args.output_dir), "README.md"), self.state.log_history
+            complete_card(file, unwrap(self.model), type(self).__name__, logs, self.hub_model_id)
+
     # ---- Loading ----
+
+    def load_model(self, folder: str | os.PathLike[str]) -> None:
+        """Load what `save_model` or a checkpoint holds into this trainer's model, and into its loss's parameters."""
+        if self._is_sharded:
+            raise SettingError(
+                "The model is sharded, so load_model can't fill it. Pass resume_from_checkpoint to train."
+            )
+        weights.load_weights(model := unwrap(self.model), folder)
+        self._companions.loss.load(model, Path(folder))
+        if Path(folder, AVERAGES_NAME).exists() and (average := self._companions.average(model)):
+            average.load(Path(folder))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._load_weights(

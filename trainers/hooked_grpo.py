@@ -3,14 +3,17 @@
 Rewards, advantages, losses and logging stay TRL's. Sampling and scoring go to two hooks that know nothing of it.
 """
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -19,6 +22,8 @@ from trl.trainer.utils import add_fused_lm_head
 
 from ..core.model.forward import own_module, transformers_models
 from ..core.model.modes import without_dropout
+from ..core.objective.diagnosis import Ledger
+from ..core.objective.terms import SOLE_TERM
 from ..core.rollouts.batches import with_advantages_cut
 from ..core.rollouts.cycle import MicroBatch
 from ..core.rollouts.evaluation import RolloutEvaluation
@@ -27,6 +32,7 @@ from ..core.rollouts.outputs import Scored
 from ..core.rollouts.reference import FrozenPolicy
 from ..core.rollouts.rows import NumberedRows
 from ..core.rollouts.scores import Rollouts, TokenScores
+from ..core.rollouts.stalls import StallMonitor
 from ..core.scoring.outputs import TokenOutputs
 from ..core.settings import OwnState
 from ..core.upstream.attributes import temporarily
@@ -187,6 +193,24 @@ class HookedGRPOTrainer(HookedRolloutTrainer):
             if gap is not None:
                 self._metrics["train" if self.model.training else "eval"]["logprob_gap"].append(gap)
         return scores
+
+    def _rehearse_step(self, ledger: Ledger, modes: Callable[[], None]) -> dict[str, Any]:
+        steps, logs = self.args.gradient_accumulation_steps, copy.deepcopy(self._logs)
+        own = {"_step": 0, "_buffered_inputs": [], "_logs": logs, "_metrics": defaultdict(lambda: defaultdict(list))}
+        own |= {"state": copy.deepcopy(self.state), "current_gradient_accumulation_steps": steps}
+        own |= {"is_in_train": True, "use_adaptive_entropy": False}
+        rounds = dict.fromkeys(("round", "training_round", "micro_batch", "newest_order", "resumed"))
+        rounds |= {"first_step_in_window": 0, "stalls": StallMonitor()}
+        with temporarily(self, **own), temporarily(self._ours, **rounds), self._first_batches() as batches:
+            for self._step, rows in enumerate(islice(batches, steps)):
+                modes()
+                with self._ours.until_backward_ends, self._with_trls_head():
+                    loss = self.compute_loss(self.model, self._prepare_inputs(rows))
+                    if ledger.turns <= self._step:
+                        ledger.add({SOLE_TERM: loss}, {SOLE_TERM: 1.0})
+        columns = {"prompt": logs["prompt"], "completion": logs["completion"], "advantage": logs["advantages"]}
+        columns |= {f"reward {name}": values for name, values in logs["rewards"].items() if self._has_rewards}
+        return {"group": pd.DataFrame({name: list(values)[: self.num_generations] for name, values in columns.items()})}
 
     # ---- Evaluation ----
 

@@ -24,7 +24,6 @@ from ..core.model.forward import transformers_models
 from ..core.model.modes import evaluating
 from ..core.model.stand_ins import (
     NO_IMAGE_TOKEN,
-    as_transformers_model,
     as_trl_policy,
     checkpointing_where_supported,
     with_context_length,
@@ -106,6 +105,7 @@ class HookedRolloutTrainer(HookedTrainer, GRPOTrainer):
     num_generations_eval: int
     _buffered_inputs: Any
     _logs: Any
+    _metrics: Any
     _step: int
     _ours = OwnState(RolloutState)
 
@@ -200,7 +200,7 @@ class HookedRolloutTrainer(HookedTrainer, GRPOTrainer):
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self._ours.order is not None:
             self._ours.order.go_to(kwargs["epoch"])
-        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._run_epoch(*args, **kwargs)
 
     def _new_round(self, rows: Sequence[Any]) -> Round:
         size, name = (self.num_generations, "train_dataset")
@@ -509,7 +509,3 @@ class HookedRolloutTrainer(HookedTrainer, GRPOTrainer):
             numbers = current.prompts.numbers if self._dynamic_rounds else None
             cycle = cycle._replace(numbers=numbers, added=current.prompts.added)
         save_cycle(folder, cycle, self.args)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        with as_transformers_model(self.model):
-            super().create_model_card(*args, **kwargs)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import DataCollatorWithPadding, PreTrainedModel, SequenceFeatureExtractor, Trainer
 from transformers.trainer_utils import EvalLoopOutput
@@ -18,6 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from ..collators.tensor import TensorCollator
 from ..core.batches import count_rows, without_labels
 from ..core.checks.model import check_model as check_model
+from ..core.checks.rows import naming_rows
 from ..core.checks.vocabulary import check_token_ids, largest_table, vocabulary_sizes
 from ..core.devices import keep_on_host
 from ..core.fast.paths import FastPaths
@@ -32,11 +35,13 @@ from ..core.loading.columns import (
     without_row_count,
 )
 from ..core.loading.repeats import CollateMarked, FilledStream, fills_last_batch, for_each_process, without_repeats
+from ..core.loading.sets import SetBatches, SetLoader, TrainingSet, check_sets
 from ..core.model.engines import inside_forward
 from ..core.model.forward import call_forward, forward_arguments, own_module, transformers_models
 from ..core.model.modes import evaluating
 from ..core.model.stock import why_not_stock
 from ..core.objective.coupling import Rerun
+from ..core.objective.diagnosis import Ledger
 from ..core.objective.direction import choose_direction
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.objective.own_loss import NoLossError, has_token_labels, mean_as_term, own_count, own_loss, own_term
@@ -47,10 +52,11 @@ from ..core.objective.terms import SOLE_TERM
 from ..core.sequences.rows import RowCounts, require_supervision
 from ..core.settings import ArgsWithDefaults, OwnState
 from ..core.signatures import extends, overrides
+from ..core.upstream.attributes import temporarily
 from ..core.upstream.engine import unwrap
 from ..core.upstream.layers import without_ligers_head
 from ..errors import DataError, SettingError
-from ..losses.base import Batch, LossFunction, named_terms
+from ..losses.base import Batch, LossesBySet, LossFunction, named_terms
 from ..losses.term import Per, Term, Terms
 from ..metrics.adapters import MetricSet
 from ..models.boundary.randomness import seeded
@@ -65,6 +71,8 @@ class LossState(RunState):
     """
     Attributes:
         uncounted: The step's batches as an override was given them. They are counted if it calls our `compute_loss`.
+        collators: Those of the data sets that have their own.
+        evaluated_sets: During the evaluation of several sets, each one's name by the prefix of its figures.
         checks_next_batch: Whether the model is yet to be checked on a batch.
     """
 
@@ -73,6 +81,9 @@ class LossState(RunState):
     uncounted: list[tuple[Any, bool]] = field(default_factory=list)
     row_counts: RowCounts | None = None
     evaluation: Evaluation | None = None
+    collators: dict[str, Collator] = field(default_factory=dict)
+    evaluated_sets: dict[str, str] = field(default_factory=dict)
+    items_by_set: dict[str, Any] = field(default_factory=dict)
     checks_next_batch: bool = False
 
 
@@ -84,6 +95,7 @@ class LossTrainer(HookedTrainer):
     Args:
         loss: A function from `(outputs, batch)` to a `Term`, a tensor or a dict of them. Or override `loss_terms`.
             With neither, the model's own loss is used. If it is an `nn.Module`, its parameters are trained too.
+            Where `train_dataset` is a dict of data sets, this and `data_collator` may be dicts with the same keys.
         metrics: `evaluate` modules or their names, and torchmetrics objects: one, a list, or a dict that names them.
             They are fed batch by batch.
     """
@@ -94,14 +106,32 @@ class LossTrainer(HookedTrainer):
     """For a language model, whether its data must have supervised tokens."""
 
     @extends(Trainer.__init__)
-    def __init__(self, *args: Any, loss: LossFunction | None = None, metrics: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        loss: LossFunction | Mapping[str, LossFunction | None] | None = None,
+        metrics: Any = None,
+        **kwargs: Any,
+    ) -> None:
         self._take_loss(loss)
         self._ours.metric_set = MetricSet(metrics)
+        collator = args[2] if len(args) > 2 else kwargs.get("data_collator")
+        if isinstance(collator, Mapping):
+            self._ours.collators, collator = {name: each for name, each in collator.items() if each is not None}, None
+            args, kwargs = (
+                ((*args[:2], None, *args[3:]), kwargs) if len(args) > 2 else (args, kwargs | {"data_collator": None})
+            )
         super().__init__(*args, **kwargs)
         self._ours.reduction = OwnReduction(self._settings.loss_reduction)
-        if (args[2] if len(args) > 2 else kwargs.get("data_collator")) is None:
+        if collator is None:
             self.data_collator = self._default_collator()
-        if self.compute_loss_func is not None and self._has_own_terms():
+        by_set = {"loss": loss if isinstance(loss, Mapping) else (), "data_collator": self._ours.collators}
+        check_sets(
+            self.train_dataset,
+            self.eval_dataset,
+            by_set | {"dataset_batch_sizes": self._settings.dataset_batch_sizes or ()},
+        )
+        if self.compute_loss_func is not None and (self._has_own_terms() or loss is not None):
             raise SettingError("compute_loss_func can't be combined with loss= or loss_terms. Keep one of them.")
         if self.label_smoother is not None and self._has_own_terms():
             logger.warning("label_smoothing_factor applies to the default loss only. Smooth the labels in your loss.")
@@ -197,6 +227,7 @@ class LossTrainer(HookedTrainer):
         """Whether an override gets each batch as the user's collator made it, which may be of any form."""
         is_overridden = any(overrides(self, name) for name in ("compute_loss", "training_step", "prediction_step"))
         is_users = not type(self.data_collator).__module__.startswith("trainersmith.")
+        is_users = is_users and self._ours.set_name is None
         return is_overridden and is_users and not (self._has_own_terms() or overrides(self, "prepare_batch"))
 
     def _reads_all_columns(self) -> bool:
@@ -230,12 +261,42 @@ class LossTrainer(HookedTrainer):
         batch = self._complete_batch(self._loader_collator(self.data_collator, rows)(rows))
         check_token_ids(batch, largest_table(self.model))
 
+    def _loader_of_sets(self, datasets: Mapping[str, Any], batch_size: int) -> SetLoader:
+        sets, sizes = {}, self._settings.dataset_batch_sizes or {}
+        check_sets(datasets, None, {})
+        for name, dataset in datasets.items():
+            if type(size := sizes.get(name, batch_size)) is not int or size < 1:
+                raise SettingError(f"dataset_batch_sizes has {size!r} for {name!r}, but a batch has at least 1 row.")
+            with self._in_set(name):
+                rows = self._rows_to_load(self._rows_to_use(dataset, True), size, True)
+                rows = rows.stream if isinstance(rows, FilledStream) else rows
+                sets[name] = TrainingSet(rows, self._loader_collator(self.data_collator, rows), size)
+        return SetLoader.of(sets, self.args)
+
+    @contextmanager
+    def _in_set(self, name: str | None, trains: bool = True) -> Iterator[None]:
+        """In this block the loss, the collator and the step are those of one data set."""
+        own = {"data_collator": self._ours.collators[name]} if name in self._ours.collators else {}
+        rows = self.train_dataset[name] if trains and name else None
+        naming = nullcontext() if rows is None else naming_rows(rows, f"train_dataset[{name!r}]", self._check_rows)
+        with temporarily(self._ours, set_name=name), temporarily(self, **own), naming:
+            yield
+
+    @property
+    def _has_sets(self) -> bool:
+        by_set = isinstance(self._whole_loss(), LossesBySet) or bool(self._ours.collators)
+        return by_set or isinstance(self.train_dataset, Mapping)
+
+    def _with_set_name(self, batch: Batch) -> Batch:
+        return {**batch, "dataset": self._ours.set_name} if self._has_sets and self._reads_all_columns() else batch
+
     def _real_rows(self, loaded: Any, training: bool) -> tuple[Batch, bool]:
         size, is_filled = self._loader_batch_size(training), fills_last_batch(self.args, training)
         batch, counts = without_repeats(loaded, self.accelerator, size, is_filled)
         return batch, counts
 
     def _with_prepare_batch(self, batch: Batch, seed: int | None = None) -> Batch:
+        batch = self._with_set_name(batch)
         if not overrides(self, "prepare_batch"):
             return batch
         model = self.model_wrapped if self._is_sharded else unwrap(self.model)
@@ -258,6 +319,8 @@ class LossTrainer(HookedTrainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         self._ours.uncounted = []
+        if isinstance(self.train_dataset, Mapping):
+            return self._samples_of_sets(epoch_iterator, num_batches, device)
         step = self._driver.begin_step(self.state.global_step, self.args.average_tokens_across_devices)
 
         def batches() -> Iterator[Batch]:
@@ -267,12 +330,7 @@ class LossTrainer(HookedTrainer):
                     self._ours.uncounted.append((dict(batch) if isinstance(batch, Mapping) else batch, counts))
                     yield without_row_count(batch)
                     continue
-                batch = self._complete_batch(batch)
-                batch = self._with_prepare_batch(self._ours.row_counts.take(batch) if self._ours.row_counts else batch)
-                if self._fast_paths is not None:
-                    # The device has little left to do now. During the step, reading a mask would drain its queue.
-                    keep_on_host(batch.values())
-                step.add(batch, counts)
+                step.add(batch := self._for_training(batch), counts)
                 yield batch
 
         samples, num_items = super().get_batch_samples(batches(), num_batches, device)
@@ -282,7 +340,69 @@ class LossTrainer(HookedTrainer):
             num_items = self._count_labels([*samples[:real], *map(without_labels, samples[real:])])
         return samples, num_items
 
+    def _for_training(self, loaded: Batch) -> Batch:
+        batch = self._complete_batch(loaded)
+        batch = self._with_prepare_batch(self._ours.row_counts.take(batch) if self._ours.row_counts else batch)
+        if self._fast_paths is not None:
+            # The device has little left to do now. During the step, reading a mask would drain its queue.
+            keep_on_host(batch.values())
+        return batch
+
+    def _samples_of_sets(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        samples: list[SetBatches] = super().get_batch_samples(epoch_iterator, num_batches, device)[0]
+        for name in self.train_dataset if samples else ():
+            with self._in_set(name):
+                step = self._driver.begin_step(self.state.global_step, self.args.average_tokens_across_devices)
+                for each in samples:
+                    each[name] = self._for_training(self._real_rows(send_to_device(each[name], device), True)[0])
+                    step.add(each[name], counts=True)
+                self._ours.items_by_set[name] = self._count_labels(step.batches)
+        return samples, None
+
+    def _rehearse_step(self, ledger: Ledger, modes: Callable[[], None]) -> dict[str, Any]:
+        counts, steps = (
+            RowCounts("train_dataset") if self._token_labels else None,
+            self.args.gradient_accumulation_steps,
+        )
+        with temporarily(self._ours, row_counts=counts, uncounted=[]), self._first_batches() as loaded:
+            samples, num_items = self.get_batch_samples(loaded, steps, self.args.device)
+            seen = []
+            with temporarily(self, current_gradient_accumulation_steps=len(samples), model_wrapped=self.model):
+                for sample in samples:
+                    for name in sample if isinstance(sample, SetBatches) else [None]:
+                        with self._in_set(name):
+                            seen.append(batch := self._to_device(sample if name is None else sample[name]))
+                            self._rehearse_batch(
+                                batch, self._ours.items_by_set[name] if name else num_items, ledger, modes
+                            )
+            return self._describe_step(seen) if is_flat(seen[0]) else {}
+
+    def _rehearse_batch(self, batch: Any, num_items: Any, ledger: Ledger, modes: Callable[[], None]) -> None:
+        modes()
+        turns = ledger.turns
+        with self.compute_loss_context_manager():
+            loss = self.compute_loss(self.model, copy.copy(batch), num_items_in_batch=num_items)
+        if ledger.turns == turns:
+            # An override or a `compute_loss_func` has made the loss, which is then the only term.
+            divides = self._upstream_divides(num_items) and self.compute_loss_func is None
+            share = loss / (self.current_gradient_accumulation_steps if divides else 1)
+            ledger.add(self._driver.named({SOLE_TERM: share}), self._driver.named({SOLE_TERM: 1.0}))
+
+    def _describe_step(self, batches: list[Batch]) -> dict[str, Any]:
+        return {}
+
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        if not isinstance(inputs, SetBatches):
+            return self._train_on(model, inputs, num_items_in_batch)
+        losses, ends_step = list[Tensor](), self.accelerator.sync_gradients
+        for name, batch in inputs.items():
+            # DeepSpeed takes its step with the backward pass that ends one.
+            self.accelerator.sync_gradients = ends_step and len(losses) == len(inputs) - 1
+            with self._in_set(name):
+                losses.append(self._train_on(model, batch, self._ours.items_by_set[name]))
+        return torch.stack(losses).sum()
+
+    def _train_on(self, model: nn.Module, inputs: Any, num_items_in_batch: Any) -> Tensor:
         if self._driver.step is not None and not self._ours.uncounted:
             self._driver.step.follow(inputs)
         return super().training_step(model, inputs, num_items_in_batch)
@@ -418,6 +538,19 @@ class LossTrainer(HookedTrainer):
         super().log(logs, start_time)
 
     # ---- Evaluation ----
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Evaluate as `Trainer.evaluate` does. Each set of a dict gets the loss and the collator of its name."""
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        names = {f"{metric_key_prefix}_{name}": name for name in data} if isinstance(data, Mapping) else {}
+        name = data if isinstance(data, str) else self._ours.evaluated_sets.get(metric_key_prefix)
+        with (
+            temporarily(self._ours, evaluated_sets=names),
+            self._in_set(name if self._has_sets else None, trains=False),
+        ):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
 
     def evaluation_loop(
         self,

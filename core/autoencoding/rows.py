@@ -23,7 +23,7 @@ def in_batches(dataset: Any, collator: Any, cache_bytes: int = 0, workers: int =
     if isinstance(dataset, torch.utils.data.IterableDataset):
         return dataset
     if not hasattr(dataset, "__getitem__"):
-        return Stream(dataset)
+        return PlainStream(dataset)
     if type(collator) is not AutoencoderCollator or not has_length(dataset):
         return dataset
     if cache_bytes > 0:
@@ -36,7 +36,7 @@ def in_batches(dataset: Any, collator: Any, cache_bytes: int = 0, workers: int =
     return ColumnBatches(dataset, collator)
 
 
-class Stream(torch.utils.data.IterableDataset[Any]):
+class PlainStream(torch.utils.data.IterableDataset[Any]):
     """Any iterable, as a data set."""
 
     def __init__(self, rows: Iterable[Any]) -> None:

@@ -1,6 +1,6 @@
 """Name the row of a data set that a fault in a batch comes from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ _MOST_ROWS_SEARCHED = 10**6
 
 def numbered_chunks(dataset: Any, size: int = 16, limit: int | None = None) -> Iterator[tuple[list[int], list[Any]]]:
     """The rows in order, with their numbers. A stream gives none, since reading it might use it up."""
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+    if isinstance(dataset, IterableDataset | Mapping) or not hasattr(dataset, "__len__"):
         return
     count = len(dataset) if limit is None else min(len(dataset), limit)
     for start in range(0, count, size):

@@ -10,7 +10,7 @@ from transformers import TrainerState
 from ...losses.term import Term
 from .coupling import Coupling, Rerun
 from .step import Step
-from .terms import TermLog, objective
+from .terms import SOLE_TERM, TermLog, objective
 
 
 class Turn(NamedTuple):
@@ -32,11 +32,20 @@ class StepDriver:
 
     Args:
         settings: Has the run's `seed`, and `run_checks`.
+        dataset: The name of the data set whose steps these are, where there are several. It leads each term's name.
+        observer: Is given each micro-batch's shares and weights in training.
     """
 
-    def __init__(self, accelerator: Accelerator, settings: Any) -> None:
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        settings: Any,
+        log: TermLog,
+        dataset: str | None,
+        observer: Callable[..., None] | None,
+    ) -> None:
         self._accelerator, self._settings = accelerator, settings
-        self.log = TermLog()
+        self._log, self._dataset, self._observer = log, dataset, observer
         self._coupling: Coupling | None = None
 
     @property
@@ -53,10 +62,15 @@ class StepDriver:
         coupling, self._coupling = self._coupling, None
         if coupling is not None:
             coupling.end_step()
-            self.log.add(coupling.step.logged(), skipped)
+            self._log.add(self.named(coupling.step.logged()), skipped)
 
-    def abandon_step(self) -> None:
-        self._coupling = None
+    def named(self, by_term: Mapping[str, Any]) -> dict[str, Any]:
+        """The values under the names that the log gives their terms."""
+        if self._dataset is None:
+            return dict(by_term)
+        return {
+            self._dataset if name == SOLE_TERM else f"{self._dataset}_{name}": each for name, each in by_term.items()
+        }
 
     def take_turn(
         self,
@@ -83,6 +97,8 @@ class StepDriver:
         coupling.begin_batch()
         outputs, terms = run(batch)
         reported, shares, weights = coupling.weigh(terms, batch, counts, state, rerun)
+        if self._observer and trains:
+            self._observer(self.named(shares), self.named(weights))
         return Turn(
             objective(shares, weights, outputs, trains, self._settings.run_checks), outputs, reported, shares, weights
         )

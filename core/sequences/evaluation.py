@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...errors import SettingError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX, Term
+from ..objective.diagnosis import marked_row, padding_share
 from ..objective.evaluation import Evaluation, Request
 from ..objective.own_loss import NoLossError
 from ..objective.predictions import as_predictions
@@ -117,3 +118,15 @@ class TokenEvaluation(Evaluation):
         references = show(tokens.references(batch)) if "labels" in batch else [None] * len(generated)
         for prompt, text, reference in zip(tokens.describe_prompts(batch), show(generated), references, strict=True):
             self._samples.append({"prompt": prompt, "generated": text, "reference": reference})
+
+
+def describe_tokens(tokens: TokenFormat, batches: list[Batch], counts: RowCounts | None) -> dict[str, Any]:
+    """The fields of a `Diagnosis` that show a language model's rows."""
+    if "labels" not in (first := batches[0]):
+        return {}
+    is_aligned = tokens.continues_prompt and "input_ids" in first and first["input_ids"].shape == first["labels"].shape
+    row = marked_row(first, None if is_aligned else tokens.prompt_texts(first)[0], tokens.output_tokenizer)
+    return {
+        "row": row,
+        "shares": {"padding": padding_share(batches), "truncated": counts.truncated_share if counts else 0.0},
+    }

@@ -54,6 +54,10 @@ class RowCounts:
             self._truncated += int(batch["truncated"].sum())
         return {name: value for name, value in batch.items() if name != "truncated"}
 
+    @property
+    def truncated_share(self) -> float:
+        return self._truncated / max(self._rows, 1)
+
     def close(self, needs_supervision: bool) -> tuple[dict[str, int], bool]:
         """The entry for the log, and whether any row was supervised. Every process must call this."""
         totals = zip(*gather_object([(self._rows, self._truncated, self._supervised)]), strict=True)

@@ -90,9 +90,16 @@ class Recipe:
 
     @cached_property
     def train_dataset(self) -> Any:
+        if type(sources := self.settings.train_dataset) is not dict:
+            return self._training_set(sources)
+        # The first is read last, so that the run remembers its form.
+        sets = {name: self._training_set(source) for name, source in reversed(sources.items())}
+        return dict(reversed(sets.items()))
+
+    def _training_set(self, given: Any) -> Any:
         settings, ending, readings = self.settings, None, dict[str, str]()
         options = ReadOptions(**settings.read_options)
-        if isinstance(source := self._called(settings.train_dataset), str | os.PathLike):
+        if isinstance(source := self._called(given), str | os.PathLike):
             require_effect(source, options, settings.read_options if settings.eval_dataset is None else ())
             ending, (source, readings) = ending_of(source), read_like(source, settings.read_options, DataForm())
         readings |= dict.fromkeys(text_columns(source := as_rows(source)), "text")
@@ -164,9 +171,8 @@ class Recipe:
 
     def known_data(self) -> Any:
         """A data set that shows the rows' shape, if there is any."""
-        if self.train_dataset is not None:
-            return self.train_dataset
-        return next(iter(self.eval_dataset.values())) if isinstance(self.eval_dataset, dict) else self.eval_dataset
+        data = self.eval_dataset if self.train_dataset is None else self.train_dataset
+        return next(iter(data.values()), None) if isinstance(data, dict) else data
 
     # ---- The model ----
 
@@ -215,7 +221,7 @@ class Recipe:
         config = models.load_config(name, self.settings)
         new_head = self.configure(config) or bool({"num_labels", "id2label"} & self.settings.model_config.keys())
         cls = self.auto_class or models.saved_class(config)
-        # Half-precision weights would round small updates away. `bf16: true` gives mixed precision.
+        # Half precision is slow on most CPUs, and saves little in training. `bf16: true` gives mixed precision.
         keywords = {"dtype": torch.float32, **self.settings.model_kwargs, **models.hub_keywords(self.settings)}
         with models.loading(name, **models.hub_keywords(self.settings)):
             if fresh:

@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from ... import trainers
-from ...core.upstream.engine import unwrap
 from ...errors import SettingError
 from ...models.prompted_files import MANIFEST
 from ...models.prompted_lm import PromptedLM
@@ -49,14 +48,6 @@ class Reinforcement(EmbedsToText):
         keywords["args"].remove_unused_columns = False  # rewards read the other columns
         cls = trainers.EmbedsGRPOTrainer if is_prompted else trainers.CustomGRPOTrainer
         return self.trainer_class(cls)(**keywords)
-
-    def predict(self, trainer: Any, rows: Any, **keywords: Any) -> dict[str, Any]:
-        writer = (
-            trainer
-            if hasattr(trainer, "generate")
-            else self._writer(unwrap(trainer.model), trainer.processing_class, trainer.args)
-        )
-        return super().predict(writer, rows, **keywords)
 
     def prompt(self, row: Any, number: int, trainer: Any) -> Any:
         return (EmbedsToText if isinstance(trainer.model, PromptedLM) else TextGeneration).prompt(

@@ -21,6 +21,7 @@ LANGUAGE = [
     "causal_lm_tied",
     "causal_lm_step_term",
     "wrapped_lm",
+    "several_sets",
     "embeds",
     "embeds_slots",
     "grpo",

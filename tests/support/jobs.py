@@ -417,6 +417,13 @@ def grpo_own_loss(lm, **settings):
     return grpo_trainer(Own, lm(), prompts(), {"top_k": 1, **settings}, compute_metrics=compute_metrics)
 
 
+def several_sets(lm, **settings):
+    """One set is a stream, and each has its own loss."""
+    sets = {"keep": pairs(), "forget": Stream(pairs()[:5])}
+    args, loss = arguments(ts.CausalLMArguments, **settings), {"forget": -0.1 * losses.Focal()}
+    return ts.CausalLMTrainer(lm(), args, None, sets, {"forget": pairs()[:7]}, tiny.tokenizer(), loss=loss)
+
+
 def grpo_logits(lm, **settings):
     """The loss reads the logits and a hidden state, and no log-probability."""
 

@@ -314,3 +314,21 @@ def test_a_task_resumes_exactly_from_its_checkpoint_alone(saved, quick, reviews,
     resumed = TaskTrainer(settings, output_dir="second")
     resumed.train(resume_from_checkpoint="run/checkpoint-1")
     torch.testing.assert_close(resumed.trainer.model.state_dict(), whole.trainer.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_config_trains_on_several_files_with_a_loss_for_each(saved, quick):
+    Path("job").mkdir()
+    Path("job/keep.txt").write_text("abc def\n" * 8)
+    Path("job/forget.txt").write_text("uvw xyz\n" * 3)
+    sets = "{keep: keep.txt, forget: forget.txt}"
+    lines = f"train_dataset: {sets}", f"eval_dataset: {sets}", "loss: {keep: NLL, forget: {NLL: {weight: -0.5}}}"
+    Path("job/config.yaml").write_text("\n".join(lines))
+    task = TaskTrainer(
+        "job/config.yaml", "text_generation", saved["lm"], **quick | {"max_steps": 4, "learning_rate": 0.01}
+    )
+    before = task.evaluate()
+    task.train()
+    after = task.evaluate()
+    assert after["eval_keep_nll_loss"] < before["eval_keep_nll_loss"]
+    assert after["eval_forget_nll_loss"] > before["eval_forget_nll_loss"]
+    assert after["eval_forget_loss"] == pytest.approx(-0.5 * after["eval_forget_nll_loss"])

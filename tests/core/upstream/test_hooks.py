@@ -35,6 +35,10 @@ OF_TRAINER = {
     "_prepare_inputs": "inputs",
     "_push_from_checkpoint": "checkpoint_folder",
     "_remove_unused_columns": "dataset description",
+    "_run_epoch": (
+        "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial ignore_keys_for_eval "
+        "start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch"
+    ),
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
     "_set_signature_columns_if_needed": "",
@@ -88,7 +92,7 @@ def test_upstream_still_calls_each_method_that_we_override(ours, upstream, pinne
 
         return method
 
-    names = {*pinned, *overridden(ours, upstream)} - {"train", "hyperparameter_search"}
+    names = {*pinned, *overridden(ours, upstream)} - {"train", "hyperparameter_search", "create_model_card"}
     cls = type("Spy", (upstream,), {name: spy(name) for name in names})
     settings = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
     settings |= {"max_grad_norm": 1.0}

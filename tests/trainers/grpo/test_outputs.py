@@ -158,7 +158,7 @@ class ActorCritic(nn.Module):
 
 def recipe(title):
     """The first trainer that the manual defines under this heading."""
-    text = (DOCS / "recipes.md").read_text(encoding="utf-8").split(f"## {title}\n")[1]
+    text = (DOCS / "grpo.md").read_text(encoding="utf-8").split(f"## {title}\n")[1]
     source = re.search(r"^class \w+\(CustomGRPOTrainer\):\n(?:(?: .*)?\n)+", text, re.MULTILINE)[0]
     exec(source, names := {"torch": torch, "F": F, "Term": Term, "CustomGRPOTrainer": Recording})
     return list(names.values())[-1]

@@ -1,0 +1,120 @@
+"""Any module, after training: loading it in a fresh process, generating, and its card."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import transformers.trainer
+from torch import nn
+
+import trainersmith as ts
+
+import jobs
+import policies
+import swaps
+import tiny
+from wrappers import Wrapper
+
+PROMPTS = ["abc", "hello there"]
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, outputs, batch):
+        return {"fit": ts.Term(-self.scale * outputs.log_probs, "token"), "size": self.scale.square()}
+
+
+def supervised(model, cls=ts.CausalLMTrainer, rows=None, **given):
+    return cls(model, tiny.arguments(), None, rows or jobs.pairs(), processing_class=tiny.tokenizer(), **given)
+
+
+def with_lora():
+    return peft.get_peft_model(Wrapper(), peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+
+
+BUILDERS = {
+    "wrapper": lambda: supervised(Wrapper()),
+    "wrapper with LoRA": lambda: supervised(with_lora()),
+    "prompt encoder": lambda: supervised(
+        tiny.lm(), ts.EmbedsTrainer, jobs.with_vectors(jobs.pairs()), prompt_encoder=jobs.projector()
+    ),
+    "loss with parameters": lambda: supervised(Wrapper(), loss=Tempered()),
+    "GRPO on a wrapper": lambda: policies.trainer(Wrapper()),
+    "GRPO on an encoder-decoder": lambda: policies.trainer(swaps.t5()),
+    "GRPO on vectors": swaps.JOBS[-1].trainer,
+}
+
+
+def state_of(trainer):
+    prompts = [{"prompt": text} for text in PROMPTS]
+    prompts = jobs.with_vectors(prompts) if hasattr(trainer, "embed_prompt") else PROMPTS
+    loss = trainer.loss.state_dict() if isinstance(trainer.loss, nn.Module) else {}
+    return {"model": trainer.model.state_dict(), "loss": loss}, trainer.generate(prompts, max_new_tokens=4)
+
+
+def load_all():
+    for name, build in BUILDERS.items():
+        torch.manual_seed(0)
+        (trainer := build()).load_model(name)
+        torch.save(state_of(trainer), f"{name}.pt")
+
+
+def test_a_fresh_process_loads_what_was_trained_and_writes_the_same_text():
+    expected = {}
+    for name, build in BUILDERS.items():
+        torch.manual_seed(0)
+        trainer = build()
+        assert any(each.any() for each in tiny.trained_gradient(trainer).values())
+        trainer.save_model(name)
+        expected[name] = state_of(trainer)
+    path = os.pathsep.join([tiny.PYTHONPATH, str(Path(__file__).parent)])
+    subprocess.run(
+        [sys.executable, "-c", f"import {Path(__file__).stem} as each; each.load_all()"],
+        env=os.environ | {"PYTHONPATH": path},
+        check=True,
+    )
+
+    for name, (weights, texts) in expected.items():
+        loaded, written = torch.load(f"{name}.pt")
+        torch.testing.assert_close(loaded, weights, rtol=0, atol=0)
+        assert written == texts
+
+
+def test_grpo_generates_what_the_model_does():
+    model, tokenizer = tiny.lm(), tiny.tokenizer()
+    alone = [
+        model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=4)[0, len(text) :] for text in PROMPTS
+    ]
+    assert policies.trainer(model).generate(PROMPTS, max_new_tokens=4) == tokenizer.batch_decode(
+        alone, skip_special_tokens=True
+    )
+
+
+class Hub:
+    def create_repo(self, name, **_):
+        return SimpleNamespace(repo_id=f"someone/{name}")
+
+    def upload_folder(self, folder_path, **_):
+        self.files = {file.name: file.read_bytes() for file in Path(folder_path).iterdir() if file.is_file()}
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_push_holds_the_weights_and_a_card_that_says_how_to_load_them(name, monkeypatch):
+    monkeypatch.setattr(transformers.trainer, "hf_api", lambda: hub)
+    hub, trainer = Hub(), BUILDERS[name]()
+    trainer.train()
+    trainer.push_to_hub()
+
+    card = hub.files["README.md"].decode()
+    assert 'trainer.load_model(huggingface_hub.snapshot_download("someone/out"))' in card
+    assert any(file.endswith(".safetensors") for file in hub.files)
+    assert ("`fit`, `size`" in card) == (name == "loss with parameters")
+    assert "pipeline(" not in card or name == "GRPO on an encoder-decoder"
