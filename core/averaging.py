@@ -135,6 +135,11 @@ class MovingAverage:
         self._averages = saved
         self.begin_run()
 
+    def take_source(self) -> None:
+        """Make the source's present weights the average."""
+        self._averages = {name: live.detach().clone() for name, (live, twin) in self._pairs.items() if twin is not live}
+        self.begin_run()
+
     def _versions(self) -> list[int]:
         return [times_changed(self._pairs[name][0]) for name in self._averages]
 

@@ -68,7 +68,8 @@ class LossesBySet(WeightedSum):
 
     def __init__(self, by_name: Mapping[str, LossFunction | None]) -> None:
         self.by_name = dict(by_name)
-        super().__init__([(1.0, loss) for loss in by_name.values() if loss is not None])
+        # Parameters are saved by their place among the parts, which mustn't depend on how the dict was written.
+        super().__init__([(1.0, loss) for name in sorted(by_name) if (loss := by_name[name]) is not None])
 
     def __call__(self, outputs: Any, batch: Batch) -> Any:
         if (loss := self.by_name.get(batch["dataset"])) is None:

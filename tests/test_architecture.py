@@ -13,6 +13,7 @@ from trl import GRPOTrainer
 import trainersmith
 from trainersmith.trainers.hooked import HookedTrainer
 from trainersmith.trainers.hooked_grpo import HookedGRPOTrainer
+from trainersmith.trainers.hooked_loop import HookedLoop
 from trainersmith.trainers.hooked_rollouts import HookedRolloutTrainer
 
 import tiny
@@ -87,7 +88,7 @@ def test_a_trainer_stands_only_on_public_trainers_and_the_hooked_ones(job):
     ours = {cls for cls in job.trainer_class.__mro__ if cls.__module__.startswith("trainersmith")}
     assert all(
         getattr(trainersmith, cls.__name__) is cls
-        for cls in ours - {HookedTrainer, HookedRolloutTrainer, HookedGRPOTrainer}
+        for cls in ours - {HookedLoop, HookedTrainer, HookedRolloutTrainer, HookedGRPOTrainer}
     )
 
 

@@ -8,8 +8,8 @@ from .embeds import EmbedsTrainer as EmbedsTrainer
 from .embeds_grpo import EmbedsGRPOTrainer as EmbedsGRPOTrainer
 from .encoder_decoder import EncoderDecoderArguments as EncoderDecoderArguments
 from .encoder_decoder import EncoderDecoderTrainer as EncoderDecoderTrainer
-from .grpo import CustomGRPOConfig as CustomGRPOConfig
 from .grpo import CustomGRPOTrainer as CustomGRPOTrainer
+from .grpo_config import CustomGRPOConfig as CustomGRPOConfig
 from .loss import LossTrainer as LossTrainer
 from .loss import check_model as check_model
 from .text_loss import TextLossArguments as TextLossArguments

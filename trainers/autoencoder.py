@@ -37,12 +37,12 @@ from ..core.settings import ArgsWithDefaults, OwnState, setting
 from ..core.signatures import extends, overrides
 from ..core.upstream.attributes import temporarily
 from ..core.upstream.models import loaded_from
-from ..losses.base import Batch
+from ..losses.base import Batch, LossesBySet
 from ..losses.term import Term, Terms
 from ..models.autoencoders import VariationalAutoencoder
 from ..models.boundary.randomness import seeded
 from .arguments import LossArguments
-from .hooked import Collator
+from .hooked_loop import Collator
 from .loss import LossState, LossTrainer
 
 # A `training_args.bin` of format version 1 names this module as the home of `AutoencoderArguments`.
@@ -320,6 +320,12 @@ class AutoencoderTrainer(LossTrainer):
         if self.compute_loss_func is not None:
             inputs = {**inputs, "labels": self._parts.inputs.target(inputs)}
         return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def _given_loss(self) -> Any:
+        # The loss decides what the outputs mean, so outside any set it is that of the first.
+        if isinstance(loss := self._whole_loss(), LossesBySet) and self._ours.set_name is None:
+            return loss.by_name.get(next(iter(self.train_dataset or loss.by_name)))
+        return super()._given_loss()
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
         return self._parts.default_terms(outputs, batch)

@@ -1,5 +1,6 @@
 """GRPO on any module."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -11,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
-from transformers.utils.import_utils import is_torch_bf16_gpu_available
-from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
 from ..core.batches import count_rows, runs_of_equal, take_rows
@@ -40,7 +39,7 @@ from ..core.sequences.base import TokenFormat
 from ..core.sequences.causal import CausalFormat
 from ..core.sequences.encoder_decoder import EncoderDecoderFormat
 from ..core.sequences.rows import prompt_row
-from ..core.settings import ArgsWithDefaults, OwnState, SafetySettings, fused_kernels_setting, setting
+from ..core.settings import ArgsWithDefaults, OwnState
 from ..core.signatures import by_name, extends, overrides
 from ..core.upstream.attributes import temporarily
 from ..core.upstream.engine import unwrap
@@ -50,6 +49,7 @@ from ..losses.term import Term, Terms
 from ..models.boundary.randomness import seeded
 from ..models.prompt_slots import by_slot
 from .encoder_decoder import EncoderDecoderArguments
+from .grpo_config import CustomGRPOConfig, check_groups
 from .grpo_sampling import sampling_with
 from .hooked_grpo import HookedGRPOTrainer, ScoringState
 from .hooked_rollouts import no_reward
@@ -58,64 +58,6 @@ from .hooked_rollouts import no_reward
 sys.modules[f"{__name__}.config"] = sys.modules[__name__]
 
 _STOCK_ONLY_SETTINGS = ("use_vllm", "use_transformers_continuous_batching", "cast_lm_head_to_fp32")
-
-
-@dataclass
-class CustomGRPOConfig(SafetySettings, GRPOConfig):
-    """`GRPOConfig` with the settings of `CustomGRPOTrainer`. It defaults to bf16 only on an accelerator that has it."""
-
-    generate_returns_prompt: bool | None = setting(
-        None, "Whether the policy's own generate returns the prompt too. By default: if every row starts with it."
-    )
-    fast_path: bool = setting(True, "Run each group's prompt once, and score only the completions' tokens.")
-    fused_kernels: bool = fused_kernels_setting()
-    loss_learning_rate: float | None = setting(
-        None, "The rate for a loss's parameters. By default, the model's.", kw_only=True
-    )
-    dynamic_sampling_rounds: int = setting(
-        0, "The most further rounds of sampling in which to replace groups whose rewards are all equal.", kw_only=True
-    )
-    eval_generation_kwargs: dict[str, Any] | None = setting(
-        None, "What to use in place of generation_kwargs' entries in evaluation, such as do_sample=False.", kw_only=True
-    )
-
-    def __post_init__(self) -> None:
-        if self.dynamic_sampling_rounds < 0:
-            raise SettingError(f"dynamic_sampling_rounds is {self.dynamic_sampling_rounds}, but can't be negative.")
-        on_cpu = self.use_cpu or not torch.accelerator.is_available()
-        if self.bf16 is None and (on_cpu or not _has_bf16()):
-            self.bf16 = False
-        if on_cpu:
-            self.dataloader_pin_memory = False
-        size = self.num_generations
-        self.num_generations = _One(1) if size == 1 else size
-        super().__post_init__()
-        self.num_generations = size
-
-
-class _One(int):
-    """Passes TRL's check for at least two completions of a prompt, which only its advantages need."""
-
-    def __lt__(self, other: int) -> bool:
-        return False
-
-
-def _has_bf16() -> bool:
-    if torch.cuda.is_available():
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(is_torch_bf16_gpu_available())
-
-
-def _check_groups(config: Any, needs_differences: bool, has_rewards: bool) -> None:
-    if needs_differences and config.num_generations < 2:
-        raise SettingError(
-            "With num_generations=1 every advantage is 0. Raise it, pass a loss that reads no advantages, or override "
-            "compute_advantages."
-        )
-    if getattr(config, "dynamic_sampling_rounds", 0) and not (has_rewards and config.num_generations > 1):
-        raise SettingError(
-            "dynamic_sampling_rounds compares a group's rewards, so it needs rewards and num_generations above 1."
-        )
 
 
 @dataclass
@@ -188,7 +130,7 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             check_cycle(config)
         if not (self._learns_from_differences() or given.get("reward_funcs") or given.get("environment_factory")):
             given["reward_funcs"] = no_reward
-        _check_groups(config, self._learns_from_differences(), given.get("reward_funcs") is not no_reward)
+        check_groups(config, self._learns_from_differences(), given.get("reward_funcs") is not no_reward)
 
         super().__init__(**given)
         self.compute_metrics = compute_metrics
@@ -541,6 +483,13 @@ class CustomGRPOTrainer(HookedGRPOTrainer):
             return super().evaluation_loop(*args, **kwargs)
 
     # ---- Checkpoints ----
+
+    def load_model(self, folder: str | os.PathLike[str]) -> None:
+        """Load what `save_model` or a checkpoint holds into the policy. The default reference becomes the same."""
+        super().load_model(folder)
+        if isinstance(self.ref_model, FrozenPolicy):
+            self.ref_model.move_towards_policy(1.0)
+            self._ours.reference_file = ReferenceFile()
 
     def _save_run_files(self, folder: Path) -> None:
         super()._save_run_files(folder)

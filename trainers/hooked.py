@@ -1,218 +1,52 @@
-"""`Trainer`, with its private methods turned into named hooks and calls of our components."""
+"""What `Trainer` does between steps, with its private methods turned into named hooks: saving, loading and reports."""
 
-import logging
-import math
+import copy
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from accelerate.utils import convert_to_fp32
+from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import (
-    EvalLoopOutput,
-    TrainOutput,
-    default_compute_objective,
-    has_length,
     unwrap_peft_model,
 )
 
 from ..core.averaging import AVERAGES_NAME, MODEL_FOLDER
 from ..core.checkpoints import weights
 from ..core.checkpoints.card import complete_card
-from ..core.checkpoints.data_position import ResumedLoader
-from ..core.checkpoints.progress import Progress, checkpoint_to_resume
-from ..core.checkpoints.run_folder import RunFolder, final_path
+from ..core.checkpoints.progress import Progress
+from ..core.checkpoints.run_folder import final_path
 from ..core.checks.buffers import BufferBackup
-from ..core.checks.empty_data import BatchCounter, no_rows, require_batches, require_rows
-from ..core.checks.launch import check_launch, check_settings
-from ..core.checks.model import check_registration
-from ..core.checks.rows import naming_rows
-from ..core.checks.safeguards import Safeguards
-from ..core.fast.paths import FastPaths
-from ..core.fast.report import Status
-from ..core.loading.frames import RowsAttribute, as_rows
-from ..core.loading.sets import SetLoader
-from ..core.model.forward import adapter_arguments
 from ..core.model.modes import FrozenModules, evaluating
-from ..core.model.stand_ins import as_transformers_model, with_checkpointing_switch, with_transformers_config
-from ..core.objective.companions import AfterOptimizer, Companions
+from ..core.model.stand_ins import as_transformers_model
 from ..core.objective.diagnosis import Diagnosis, Ledger
-from ..core.objective.direction import choose_direction
-from ..core.objective.driver import StepDriver
-from ..core.objective.late_parameters import LateParameters
-from ..core.objective.master_weights import keep_updates, loading_state, with_master_weights
-from ..core.objective.side_optimizer import optimizer_like_the_models, settle_weights
-from ..core.objective.terms import TermLog
-from ..core.scoring.scorer import Scorer
-from ..core.sequences.base import new_scorer
-from ..core.settings import ArgsWithDefaults, OwnState, SafetySettings
-from ..core.signatures import by_name, extends, overrides, tolerating
+from ..core.objective.side_optimizer import settle_weights
 from ..core.upstream.attributes import temporarily
-from ..core.upstream.engine import is_sharded_at_load, shards_parameters, unwrap
-from ..core.upstream.fsdp import shard_with_its_part, share_tied_shards
-from ..core.upstream.layers import keep_4_bits_differentiable
-from ..core.upstream.preemption import Preemption
+from ..core.upstream.engine import is_sharded_at_load, unwrap
+from ..core.upstream.layers import checkpoints_reentrantly
 from ..errors import SettingError
-from ..losses.base import LossesBySet
+from ..models.boundary.interception import Interception
+from ..models.boundary.probes import without_checkpointing
 from ..models.boundary.randomness import RandomState
-
-logger = logging.getLogger(__name__)
-
-Collator = Callable[[Any], Any]
-
-# Methods that gained a last argument upstream, which most tutorials still override them without. Each has that
-# argument's position, unless upstream passes it by name.
-_LATER_ARGUMENTS = {
-    "compute_loss": ("num_items_in_batch", None),
-    "log": ("start_time", 2),
-    "_get_train_sampler": ("", 1),
-}
+from .hooked_loop import HookedLoop
 
 
-@dataclass
-class RunState:
-    """
-    Attributes:
-        setting_up: Upstream reads a model's config while it sets up, in the constructor and at the start of `train`.
-        items_in_step: The `num_items_in_batch` of the running `training_step`, which decides whether it divides.
-        set_name: The data set that the present batch is from, where there are several.
-        ledger: Is given the terms while a step is diagnosed.
-        own_figures: The names of the evaluation figures that upstream wouldn't have reported.
-    """
-
-    loss: Any = None
-    progress: Progress = field(default_factory=Progress)
-    setting_up: ExitStack = field(default_factory=ExitStack)
-    during_step: ExitStack = field(default_factory=ExitStack)
-    safeguards: Safeguards | None = None
-    known_companions: Companions | None = None
-    late_parameters: LateParameters | None = None
-    preemption: Preemption | None = None
-    scorer: Scorer | None = None
-    drivers: dict[str | None, StepDriver] = field(default_factory=dict)
-    term_log: TermLog = field(default_factory=TermLog)
-    ledger: Ledger | None = None
-    set_name: str | None = None
-    staging_folder: Path | None = None
-    items_in_step: Any = None
-    own_figures: set[str] = field(default_factory=set)
-    has_users_optimizer: bool = False
-    step_was_skipped: bool = False
-
-
-class HookedTrainer(Trainer):
-    """The parent of every trainer. It calls the safeguards and the checkpoints at the right points of the loop."""
-
-    model: Any
-    train_dataset: Any = RowsAttribute()
-    eval_dataset: Any = RowsAttribute()
-    _settings = ArgsWithDefaults(SafetySettings)
-    _extra_columns: tuple[str, ...] = ()
-    """Columns to keep, although `forward` doesn't take them."""
-    _signature_columns: Any
-    _ours = OwnState(RunState)
-    _lower_is_better: tuple[str, ...] = ()
-    """The built-in figures that fall as a model improves, besides the losses."""
-    loss: Any = None
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        for name, (argument, position) in _LATER_ARGUMENTS.items():
-            if (method := tolerating(getattr(cls, name), argument, position)) is not getattr(cls, name):
-                setattr(cls, name, method)
-
-    @extends(Trainer.__init__)
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        given = by_name(super(HookedTrainer, type(self)).__init__, *args, **kwargs)
-        self.args, self.processing_class = given.get("args"), given.get("processing_class")  # type: ignore[assignment]
-        check_settings(self.args, self._settings)
-        with self._ours.setting_up:
-            self._adopt(given.get("model"))
-            super().__init__(*args, **kwargs)
-        check_launch(self.model, self.accelerator, self.args, self.get_tp_size())
-        self._ours.has_users_optimizer = self.optimizer is not None
-        choose_direction(self.args, self._lower_is_better)
+class HookedTrainer(HookedLoop):
+    """The parent of every trainer."""
 
     # ---- The hooks ----
-
-    @property
-    def _fast_paths(self) -> FastPaths | None:
-        return self._scorer.paths
-
-    @property
-    def _scorer(self) -> Scorer:
-        self._ours.scorer = self._ours.scorer or new_scorer(self._settings, self._is_sharded)
-        return self._ours.scorer
-
-    @property
-    def _driver(self) -> StepDriver:
-        state = self._ours
-        if (name := state.set_name) not in state.drivers:
-            observer = state.ledger.add if state.ledger else None
-            state.drivers[name] = StepDriver(self.accelerator, self._settings, state.term_log, name, observer)
-        return state.drivers[name]
-
-    def fast_path_report(self) -> dict[str, Status]:
-        """For each fast path, whether it was `on` when it was last needed, and if not, the `reason`."""
-        return dict(self._scorer.paths.report.statuses)
 
     def _rehearse_step(self, ledger: Ledger, modes: Callable[[], None]) -> dict[str, Any]:
         """Compute one step's losses, and return further fields of its `Diagnosis`. `modes` sets those for training."""
         raise NotImplementedError
-
-    def _before_run(self, resumed_from: Path | None) -> None:
-        """Called before a run builds its loader."""
-
-    def _rows_to_use(self, dataset: Any, training: bool) -> Any:
-        """The rows of `dataset` that are sampled from."""
-        return dataset
-
-    def _on_predicted(self, loss: Tensor | None) -> None:
-        """Called with the loss that `prediction_step` has returned for a batch, whoever wrote it."""
-
-    def _ema_decay(self) -> float | None:
-        """The decay of the moving average of the weights, if one is to be kept."""
-        return None
-
-    def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
-        """What the loader reads in place of `dataset`."""
-        return dataset
-
-    def _loader_collator(self, collator: Collator, rows: Any) -> Collator:
-        """What collates `rows` in place of `collator`."""
-        return collator
-
-    def _loader_of_sets(self, datasets: Mapping[str, Any], batch_size: int) -> SetLoader:
-        raise NotImplementedError
-
-    def _selects_columns(self, dataset: Any) -> bool:
-        """Whether `_loader_collator` decides which columns stay, so that upstream must remove none."""
-        return False
-
-    def _after_transfer(self, batch: Any) -> Any:
-        """The batch to use, once it is on the device."""
-        return batch
-
-    def _check_rows(self, rows: list[Any]) -> None:
-        """Raise the `RowError` that a batch of these rows would."""
-
-    def _begin_run(self, resumed_from: Path | None) -> None:
-        """Called before the first step, when the engine has prepared the model and any checkpoint is loaded."""
-
-    def _end_step(self, skipped: bool) -> None:
-        """Called between a step's last backward pass and the optimizer."""
-        if self._fast_paths is not None:
-            self._fast_paths.cooldown.release()
-        for driver in self._ours.drivers.values():
-            driver.end_step(skipped)
 
     def _save_model_files(self, folder: Path, state_dict: dict[str, Any] | None) -> dict[str, Any] | None:
         """Add files to a saved model, and return the weights that are left for `Trainer` to write."""
@@ -221,346 +55,7 @@ class HookedTrainer(Trainer):
     def _save_run_files(self, folder: Path) -> None:
         """Add to a checkpoint what only a resume needs. Every process calls this."""
 
-    # ---- Upstream's private state, under names of ours ----
-
-    def _to_device(self, batch: Any) -> Any:
-        return self._prepare_inputs(batch)
-
-    def _count_labels(self, batches: list[Any]) -> Any:
-        return self._get_num_items_in_batch(batches, self.args.device)
-
-    def _columns_kept_upstream(self) -> list[str]:
-        self._set_signature_columns_if_needed()
-        return list(self._signature_columns)
-
-    def _loader_batch_size(self, training: bool) -> int:
-        return int(self._train_batch_size if training else self.args.eval_batch_size)
-
-    def _generating_with(self, options: dict[str, Any]) -> AbstractContextManager[None]:
-        """`Seq2SeqTrainer` keeps the keywords for `generate` in this attribute, which its subclasses set too."""
-        return temporarily(self, _gen_kwargs=options) if options else nullcontext()
-
-    def _generation_options(self) -> dict[str, Any]:
-        return dict(getattr(self, "_gen_kwargs", {}))
-
-    @property
-    def _model_shifts_labels(self) -> bool:
-        return self._loss_shifts_labels
-
-    @property
-    def _is_sharded(self) -> bool:
-        return shards_parameters(self.accelerator, self.model)
-
-    # ---- What is trained beside the model ----
-
-    def _take_loss(self, loss: Any) -> None:
-        if loss is not None:
-            self.loss = self._ours.loss = LossesBySet(loss) if isinstance(loss, Mapping) else loss
-
-    def _given_loss(self) -> Any:
-        """The user's loss for the present data set."""
-        loss = self._whole_loss()
-        return loss.by_name.get(self._ours.set_name or "") if isinstance(loss, LossesBySet) else loss
-
-    def _whole_loss(self) -> Any:
-        """The user's loss. If it holds modules, their parameters are trained and saved beside the model's."""
-        # A subclass that was written for upstream may keep something of its own under that name.
-        is_ours = self._ours.loss is not None or type(self).__module__.startswith("trainersmith.")
-        return self.loss if is_ours and callable(self.loss) else self._ours.loss
-
-    def _has_own_terms(self) -> bool:
-        return self._given_loss() is not None or overrides(self, "loss_terms")
-
-    @property
-    def _companions(self) -> Companions:
-        self._ours.known_companions = self._ours.known_companions or Companions(self.accelerator)
-        self._ours.known_companions.choose(self._whole_loss(), self._ema_decay())
-        return self._ours.known_companions
-
-    def _begin_companions(self, model: nn.Module) -> None:
-        def choose() -> Any:
-            return self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args)
-
-        def end_step() -> None:
-            taken = not (self._ours.step_was_skipped or self.accelerator.optimizer_step_was_skipped)
-            companions.end_step(self.optimizer, getattr(self._settings, "loss_learning_rate", None), taken)
-
-        def new_optimizer(parameters: Any) -> Any:
-            optimizer = optimizer_like_the_models(parameters, self.args, choose)
-            return with_master_weights(optimizer) if self._settings.master_weights else optimizer
-
-        companions = self._companions
-        if companions.begin_run(model, self.optimizer, new_optimizer, afresh=self.model_init is not None):
-            self.add_callback(AfterOptimizer(end_step))
-        if companions.loss.has_own_optimizer and self._ours.has_users_optimizer:
-            logger.warning(
-                "Your optimizer lacks the parameters of the loss, so they get one of the kind that `optim` names. To "
-                "train them with yours, give it loss.parameters() too."
-            )
-        if self._ours.progress.resumed_from:
-            companions.load(model, self._ours.progress.resumed_from, for_resume=True)
-
-    # ---- Setting up ----
-
-    def _adopt(self, model: Any) -> None:
-        shard_with_its_part(model)
-        keep_4_bits_differentiable(model)
-        self._ours.setting_up.enter_context(with_transformers_config(model, self.processing_class))
-
-    def call_model_init(self, trial: Any = None) -> nn.Module:
-        model = super().call_model_init(trial)
-        self._adopt(model)
-        return model
-
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        """Train as `Trainer.train` does. With `resume_from_checkpoint=True`, go on from the newest whole checkpoint."""
-        if resume_from_checkpoint:
-            resume_from_checkpoint = str(checkpoint_to_resume(resume_from_checkpoint, self._run_folder(), self.model))
-        with self._ours.setting_up, naming_rows(self.train_dataset, "train_dataset", self._check_rows):
-            self._ours.setting_up.enter_context(with_transformers_config(self.model, self.processing_class))
-            self._ours.setting_up.enter_context(with_checkpointing_switch(self.model))
-            output: TrainOutput = super().train(resume_from_checkpoint, *args, **kwargs)
-        settle_weights(self.optimizer)
-        # `log` has taken the skipped steps out of this metric.
-        return output._replace(training_loss=output.metrics.get("train_loss", output.training_loss))
-
-    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        if self._settings.run_checks:
-            check_registration(unwrap(self.model))
-            if self.args.eval_strategy != "no":
-                require_rows(self.eval_dataset, "eval_dataset")
-        self._ours.progress = Progress(kwargs.get("resume_from_checkpoint"))
-        if self._ours.progress.resumed_from is None and self.args.save_strategy != "no":
-            self._run_folder(kwargs.get("trial")).warn_of_earlier_run()
-        self._before_run(self._ours.progress.resumed_from)
-        try:
-            with self._preemption.listening() if self._preemption else nullcontext(), self._ours.during_step:
-                return super()._inner_training_loop(batch_size, *args, **kwargs)
-        finally:
-            if self._ours.safeguards:
-                self._ours.safeguards.close()
-            self._ours.safeguards = None
-            self._ours.drivers = {}
-            self.pop_callback(AfterOptimizer)
-            self._companions.end_run(self.optimizer)
-
-    def hyperparameter_search(
-        self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Search as `Trainer` does. Its default objective doesn't see the figures that only this trainer reports."""
-
-        def objective(metrics: dict[str, float]) -> float:
-            return default_compute_objective({k: v for k, v in metrics.items() if k not in self._ours.own_figures})
-
-        return super().hyperparameter_search(hp_space, compute_objective or objective, *args, **kwargs)
-
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        dataset = getattr(dataloader, "dataset", None)
-        self._ours.progress.layout = {
-            "batch size": self._train_batch_size,
-            "accumulation": args.gradient_accumulation_steps,
-            "processes": self.accelerator.num_processes,
-            "batches in an epoch": len(dataloader) if has_length(dataloader) else None,
-            "rows": len(dataset) if dataset is not None and has_length(dataset) else None,
-        }
-        return super().set_initial_training_values(args, dataloader)
-
-    def _init_training_state(
-        self, max_steps: int, num_update_steps_per_epoch: int, num_train_epochs: int, *args: Any, **kwargs: Any
-    ) -> tuple[int, int]:
-        start = super()._init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, *args, **kwargs)
-        step = self.state.global_step
-        if self._ours.progress.resumed_from and step >= max_steps:
-            return num_train_epochs, 0  # Upstream would take one step more.
-        return self._ours.progress.start(start, step, self.args.process_index, not self.args.ignore_data_skip)
-
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._ours.term_log, self._ours.drivers = TermLog(), {}
-        self._companions.prepare(unwrap(self.model))
-        is_usual = not (self._ours.has_users_optimizer or overrides(self, "create_optimizer"))
-        self._ours.late_parameters = LateParameters(unwrap(self.model), self.get_decay_parameter_names, is_usual)
-        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
-        if is_sharded_at_load(model := unwrap(self.model)):
-            share_tied_shards(model)
-        if not self._ours.progress.resumed_from:
-            self._keep_updates()
-        self._begin_companions(model)
-        loss = self._companions.loss.module
-        self._ours.safeguards = Safeguards(model, loss, self.accelerator, self._settings, self._ours.progress.skips)
-        if self._fast_paths is not None:
-            self._fast_paths.cooldown.load(self._ours.progress.resumed_from, self.args.process_index)
-        self._begin_run(self._ours.progress.resumed_from)
-        return prepared
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and self._ours.late_parameters:
-            self._ours.late_parameters.resume(self.optimizer, self._ours.progress.unfrozen)
-        self._keep_updates()
-        with loading_state(self.optimizer):
-            super()._load_optimizer_and_scheduler(checkpoint)
-
-    def _keep_updates(self) -> None:
-        if self._settings.master_weights:
-            keep_updates(self.optimizer, unwrap(self.model), self.accelerator, str(self.args.optim).lower())
-
-    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> TrainOutput:
-        if self._ours.safeguards:
-            self._ours.safeguards.report()
-        # With a limit of 1, upstream deletes every `checkpoint-*` but the best, whoever wrote it.
-        limit = self.args.save_total_limit
-        with temporarily(self.args, save_total_limit=None):
-            output: TrainOutput = super()._finalize_training(trial, *args, **kwargs)  # type: ignore[no-untyped-call]
-        if limit == 1 and (best := self.state.best_model_checkpoint) and not self._ours.progress.preempted:
-            self._run_folder(trial).rotate(1, keep=[Path(best)])
-        return output
-
-    # ---- Data ----
-
-    def _get_dataloader(
-        self, dataset: Any, description: str, batch_size: int, sampler_fn: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        name = {"Training": "train_dataset", "Evaluation": "eval_dataset"}.get(description, "test_dataset")
-        require_rows(dataset, name)
-        if description == "Training" and isinstance(dataset, Mapping):
-            return self._loader_of_sets(dataset, batch_size)
-        dataset = self._rows_to_use(as_rows(dataset), description == "Training")
-        rows = self._rows_to_load(dataset, batch_size, description == "Training")
-        # A sampler that groups by length reads the data set itself.
-        sample = sampler_fn and (lambda kept: sampler_fn(kept if rows is dataset else dataset))
-        loader = super()._get_dataloader(rows, description, batch_size, sample, *args, **kwargs)
-        inner = getattr(loader, "base_dataloader", loader)
-        inner.collate_fn = self._loader_collator(inner.collate_fn, rows)
-        # Pinning is on by default, and on a CPU does nothing but warn.
-        inner.pin_memory = inner.pin_memory and self.args.device.type != "cpu"
-        if self.args.dataloader_drop_last:
-            require_batches(loader, dataset, name)
-        return loader
-
-    def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()
-        extra = [*self._extra_columns, *adapter_arguments(self.model)]
-        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *extra]))
-
-    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
-        return dataset if self._selects_columns(dataset) else super()._remove_unused_columns(dataset, description)
-
-    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
-        if self._selects_columns(None):
-            return data_collator
-        return super()._get_collator_with_removed_columns(data_collator, description)
-
-    def _prepare_inputs(self, inputs: Any) -> Any:
-        return self._after_transfer(super()._prepare_inputs(inputs))
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        progress, skip = self._ours.progress, partial(super().get_resumed_dataloader, dataloader)
-        if progress.position.at_epoch_start is None:
-            return skip(num_batches)
-        restore = partial(super()._load_rng_state, str(progress.resumed_from))
-        restore()
-        progress.restores_random_state = True
-        return ResumedLoader(dataloader, progress.position, skip, restore)
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        # Upstream loads it after fetching the first step's batches, which would undo the draws that they made.
-        if not self._ours.progress.restores_random_state:
-            super()._load_rng_state(checkpoint)
-
-    # ---- One step ----
-
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if isinstance(loader := kwargs["train_dataloader"], SetLoader):
-            loader.go_to(kwargs["epoch"])
-        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
-
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
-        self._ours.setting_up.close()
-        followed = self._ours.progress.position.follow(epoch_iterator, num_batches)
-        batches, num_items = super().get_batch_samples(followed, num_batches, device)
-        if self._ours.safeguards:
-            if not batches and self.state.global_step == 0:
-                raise no_rows("train_dataset")
-            self._ours.safeguards.non_finite.begin_step(self._tr_loss)
-            if not self.is_deepspeed_enabled and not overrides(self, "training_step"):
-                # The filter waits for each micro-batch's loss, and a step with a non-finite one is left out anyway.
-                self._ours.during_step.enter_context(temporarily(self.args, logging_nan_inf_filter=False))
-        return batches, num_items
-
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        if hasattr(self.compute_loss, "ignored_argument") and self.compute_loss_func is None:
-            num_items_in_batch = None  # That override returns a mean, which upstream divides only if it has no count.
-        self._ours.items_in_step = num_items_in_batch
-        try:
-            with self._ours.safeguards.micro_batch() if self._ours.safeguards else nullcontext():
-                loss = super().training_step(model, inputs, num_items_in_batch)
-        finally:
-            self._ours.items_in_step = None
-        if self._ours.safeguards:
-            self._ours.safeguards.non_finite.add_loss(loss)
-        return loss
-
-    def compute_loss_context_manager(self) -> ExitStack:
-        # This is upstream's one call between `model.train()` and the loss, whoever has overridden `compute_loss`.
-        if self._ours.safeguards:
-            self._ours.safeguards.hold_frozen_modules()
-            # A `training_step` of the user's may train them with an optimizer of its own.
-            if self._ours.late_parameters and self.model.training and not overrides(self, "training_step"):
-                self._ours.progress.unfrozen += self._ours.late_parameters.add_to(self.optimizer, self.accelerator)
-        return super().compute_loss_context_manager()
-
-    def _clip_grad_norm(self, model: nn.Module) -> Any:
-        # A loss's parameters are clipped together with the model's, which waits until both norms are known.
-        return None if self._companions.loss.trained else super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        # Upstream calls this once a step, between the last backward pass and the optimizer.
-        self._ours.during_step.close()
-        loss, is_clipped = self._companions.loss, grad_norm is not None
-        if loss.trained:
-            loss.gather_gradients(model)
-        grad_norm = super()._get_grad_norm(model, grad_norm)  # type: ignore[no-untyped-call]
-        if loss.trained:
-            grad_norm = loss.clip([] if is_clipped else model.parameters(), grad_norm, self.args.max_grad_norm)
-        if self._ours.safeguards:
-            if skipped := not self._ours.safeguards.is_healthy(grad_norm):
-                steps = {name: driver.step for name, driver in self._ours.drivers.items() if driver.step}
-                cause = " ".join(
-                    f"{f'In {name!r}: ' if name else ''}{steps[name].non_finite_cause()}" for name in steps
-                )
-                self._ours.safeguards.non_finite.skip(self.state.global_step + 1, cause, self.optimizer)
-            # After an overflow in fp16, a fused optimizer is still called, and leaves the step out by itself.
-            self._ours.step_was_skipped = skipped or not (grad_norm is None or math.isfinite(grad_norm))
-            self._end_step(skipped)
-        return grad_norm
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Log as `Trainer.log` does, with skipped steps counted, and left out of the loss."""
-        if "loss" in logs:
-            logs.update(self._ours.term_log.drain())
-        if self._ours.safeguards:
-            self._ours.safeguards.non_finite.correct_logs(logs)
-        super().log(logs, start_time)
-
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, model: nn.Module, trial: Any, epoch: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self._ours.during_step.close()
-        if self._ours.progress.preempted:
-            return  # The epoch was cut short. Its evaluation and checkpoint belong to the run that finishes it.
-        self._ours.progress.pause(epoch, self.state.global_step)
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, *args, **kwargs)
-        if self._preemption and self._preemption.is_requested(self.accelerator):
-            if not self._ours.progress.is_saved:
-                self._save_checkpoint(model, trial)
-                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
-            self._ours.progress.preempted = self.state.global_step < self.state.max_steps
-            self.control.should_training_stop = True
-
-    @property
-    def _preemption(self) -> Preemption | None:
-        callback: Any = self.args.enable_jit_checkpoint and self.pop_callback(JITCheckpointCallback)
-        self._ours.preemption = Preemption(callback.jit_manager) if callback else self._ours.preemption
-        return self._ours.preemption
+    # ---- Diagnosis ----
 
     def diagnose(self) -> Diagnosis:
         """Run one step's batches, and report what each term does to the model. Nothing is changed."""
@@ -580,16 +75,26 @@ class HookedTrainer(Trainer):
             if frozen:
                 frozen.hold()
 
+        def with_autocast(_: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            with self.accelerator.autocast():
+                return convert_to_fp32(forward(*args, **kwargs))
+
         apart = {"drivers": {}, "ledger": ledger, "progress": Progress(), "safeguards": None, "scorer": None}
+        # A schedule may divide by the run's length, which isn't known before it starts.
+        state = replace(copy.deepcopy(self.state), max_steps=self.state.max_steps or max(self.args.max_steps, 1))
         buffers.save()
-        with (
-            ExitStack() as stack,
-            temporarily(self._ours, **apart),
-            RandomState(self.args.device).replayed(),
-            evaluating(model),
-        ):
+        with ExitStack() as stack, temporarily(self._ours, **apart), temporarily(self, state=state):
+            stack.enter_context(RandomState(self.args.device).replayed())
             stack.callback(buffers.restore)
-            with torch.enable_grad(), self.accelerator.autocast():
+            stack.enter_context(evaluating(model))
+            modes()
+            # Reentrant checkpointing allows no gradient of a single term, so it is turned off.
+            with torch.set_grad_enabled(not checkpoints_reentrantly(model)):
+                stack.enter_context(without_checkpointing(model))
+            if self.accelerator.mixed_precision != "no":
+                # As in training, the model runs in mixed precision, and the loss doesn't.
+                stack.enter_context(Interception(model, with_autocast))
+            with torch.enable_grad():
                 details = self._rehearse_step(ledger, modes)
             paths = [name for name, status in self.fast_path_report().items() if status.on]
         return replace(ledger.diagnosis(self.accelerator), fast_paths=paths, **details)
@@ -604,43 +109,7 @@ class HookedTrainer(Trainer):
             if loader in self.accelerator.gradient_state.dataloader_references:
                 cast(Any, loader).end()
 
-    # ---- Evaluation ----
-
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """Evaluate as `Trainer.evaluate` does. An empty data set is an error."""
-        require_rows(self.eval_dataset if eval_dataset is None else eval_dataset, "eval_dataset")
-        return super().evaluate(eval_dataset, *args, **kwargs)
-
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        model, uses_average = unwrap(self.model), getattr(self._settings, "eval_with_ema", False)
-        predict = self.prediction_step
-
-        def prediction_step(*args: Any, **kwargs: Any) -> Any:
-            output = predict(*args, **kwargs)
-            self._on_predicted(output[0])
-            return output
-
-        # This goes around any override, and isn't taken for one.
-        vars(prediction_step)["around"] = predict
-        self.add_callback(counter := BatchCounter())
-        try:
-            with (
-                temporarily(self, prediction_step=prediction_step),
-                naming_rows(getattr(dataloader, "dataset", None), "the evaluation data", self._check_rows),
-                self._companions.loss.evaluating(model),
-                self._companions.averaged(model, self.optimizer) if uses_average else nullcontext(),
-            ):
-                output = super().evaluation_loop(dataloader, *args, **kwargs)
-        finally:
-            self.remove_callback(counter)
-        if not counter.batches:
-            raise no_rows("The evaluation data")
-        return output
-
     # ---- Saving ----
-
-    def _run_folder(self, trial: Any = None) -> RunFolder:
-        return RunFolder(self._get_output_dir(trial), self.accelerator)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         run_folder, best = self._run_folder(trial), self.state.best_model_checkpoint
@@ -712,8 +181,8 @@ class HookedTrainer(Trainer):
         with as_transformers_model(self.model):
             super().create_model_card(*args, **kwargs)
         if self.is_world_process_zero():
-            file, logs = Path(str(self.args.output_dir), "README.md"), self.state.log_history
-            complete_card(file, unwrap(self.model), type(self).__name__, logs, self.hub_model_id)
+            file, terms = Path(str(self.args.output_dir), "README.md"), self._ours.term_log.names
+            complete_card(file, unwrap(self.model), type(self).__name__, terms, self.hub_model_id)
 
     # ---- Loading ----
 
@@ -723,10 +192,16 @@ class HookedTrainer(Trainer):
             raise SettingError(
                 "The model is sharded, so load_model can't fill it. Pass resume_from_checkpoint to train."
             )
-        weights.load_weights(model := unwrap(self.model), folder)
-        self._companions.loss.load(model, Path(folder))
-        if Path(folder, AVERAGES_NAME).exists() and (average := self._companions.average(model)):
-            average.load(Path(folder))
+        model, folder = unwrap(self.model), Path(folder)
+        average, has_averages = self._companions.average(model), (folder / AVERAGES_NAME).exists()
+        if average and not has_averages:
+            # `save_model` writes the average as a model of its own.
+            weights.load_weights(model, folder / MODEL_FOLDER if (folder / MODEL_FOLDER).is_dir() else folder)
+            average.take_source()
+        weights.load_weights(model, folder)
+        self._companions.loss.load(model, folder)
+        if average and has_averages:
+            average.load(folder)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._load_weights(

@@ -197,7 +197,7 @@ class HookedGRPOTrainer(HookedRolloutTrainer):
     def _rehearse_step(self, ledger: Ledger, modes: Callable[[], None]) -> dict[str, Any]:
         steps, logs = self.args.gradient_accumulation_steps, copy.deepcopy(self._logs)
         own = {"_step": 0, "_buffered_inputs": [], "_logs": logs, "_metrics": defaultdict(lambda: defaultdict(list))}
-        own |= {"state": copy.deepcopy(self.state), "current_gradient_accumulation_steps": steps}
+        own |= {"current_gradient_accumulation_steps": steps}
         own |= {"is_in_train": True, "use_adaptive_entropy": False}
         rounds = dict.fromkeys(("round", "training_round", "micro_batch", "newest_order", "resumed"))
         rounds |= {"first_step_in_window": 0, "stalls": StallMonitor()}
@@ -205,9 +205,7 @@ class HookedGRPOTrainer(HookedRolloutTrainer):
             for self._step, rows in enumerate(islice(batches, steps)):
                 modes()
                 with self._ours.until_backward_ends, self._with_trls_head():
-                    loss = self.compute_loss(self.model, self._prepare_inputs(rows))
-                    if ledger.turns <= self._step:
-                        ledger.add({SOLE_TERM: loss}, {SOLE_TERM: 1.0})
+                    ledger.end_batch(self.compute_loss(self.model, self._prepare_inputs(rows)), SOLE_TERM, "override")
         columns = {"prompt": logs["prompt"], "completion": logs["completion"], "advantage": logs["advantages"]}
         columns |= {f"reward {name}": values for name, values in logs["rewards"].items() if self._has_rewards}
         return {"group": pd.DataFrame({name: list(values)[: self.num_generations] for name, values in columns.items()})}

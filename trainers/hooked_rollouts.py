@@ -60,7 +60,8 @@ from ..core.settings import OwnState
 from ..core.signatures import by_name
 from ..core.upstream.attributes import temporarily
 from ..errors import SettingError
-from .hooked import HookedTrainer, RunState
+from .hooked import HookedTrainer
+from .hooked_loop import RunState
 
 _FEATURES_FOR_TOKEN_IDS = "tools environment_factories rollout_func use_vllm use_transformers_continuous_batching"
 

@@ -61,7 +61,8 @@ from ..losses.term import Per, Term, Terms
 from ..metrics.adapters import MetricSet
 from ..models.boundary.randomness import seeded
 from .arguments import LossArguments
-from .hooked import Collator, HookedTrainer, RunState
+from .hooked import HookedTrainer
+from .hooked_loop import Collator, RunState
 
 logger = logging.getLogger(__name__)
 
@@ -364,7 +365,7 @@ class LossTrainer(HookedTrainer):
             RowCounts("train_dataset") if self._token_labels else None,
             self.args.gradient_accumulation_steps,
         )
-        with temporarily(self._ours, row_counts=counts, uncounted=[]), self._first_batches() as loaded:
+        with temporarily(self._ours, row_counts=counts, uncounted=[], items_by_set={}), self._first_batches() as loaded:
             samples, num_items = self.get_batch_samples(loaded, steps, self.args.device)
             seen = []
             with temporarily(self, current_gradient_accumulation_steps=len(samples), model_wrapped=self.model):
@@ -379,14 +380,11 @@ class LossTrainer(HookedTrainer):
 
     def _rehearse_batch(self, batch: Any, num_items: Any, ledger: Ledger, modes: Callable[[], None]) -> None:
         modes()
-        turns = ledger.turns
         with self.compute_loss_context_manager():
             loss = self.compute_loss(self.model, copy.copy(batch), num_items_in_batch=num_items)
-        if ledger.turns == turns:
-            # An override or a `compute_loss_func` has made the loss, which is then the only term.
-            divides = self._upstream_divides(num_items) and self.compute_loss_func is None
-            share = loss / (self.current_gradient_accumulation_steps if divides else 1)
-            ledger.add(self._driver.named({SOLE_TERM: share}), self._driver.named({SOLE_TERM: 1.0}))
+        divides = self._upstream_divides(num_items) and self.compute_loss_func is None
+        share = loss / (self.current_gradient_accumulation_steps if divides else 1)
+        ledger.end_batch(share, *self._driver.named(dict.fromkeys((SOLE_TERM, "override"))))
 
     def _describe_step(self, batches: list[Batch]) -> dict[str, Any]:
         return {}

@@ -1,9 +1,8 @@
 """What we add to a model card: the objective, and how to load the model."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -11,19 +10,18 @@ from transformers.trainer_utils import unwrap_peft_model
 
 
 def complete_card(
-    file: Path, model: nn.Module, trainer_name: str, logs: Iterable[Mapping[str, Any]], repository: str | None
+    file: Path, model: nn.Module, trainer_name: str, terms: Iterable[str], repository: str | None
 ) -> None:
     """Add to the card that upstream has just written."""
-    names = (name for entry in logs if "loss" in entry for name in entry if name.endswith("_loss"))
-    terms = [f"`{name.removesuffix('_loss')}`" for name in dict.fromkeys(names)]
+    named = ", ".join(f"`{name}`" for name in terms)
     card = file.read_text(encoding="utf-8")
     if not isinstance(module := unwrap_peft_model(model), PreTrainedModel):
         # TRL's example loads the model in a pipeline, which only one of transformers' can be.
         card = re.sub(r"^## Quick start\n.*?(?=^## )", "", card, flags=re.MULTILINE | re.DOTALL)
     folder = f'huggingface_hub.snapshot_download("{repository}")' if repository else '"path/to/this/folder"'
     card += (
-        f"\n## Objective\n\nTrained with `{trainer_name}`, through trainersmith, on "
-        + (f"these terms: {', '.join(terms)}." if terms else "one term.")
+        f"\n## Objective\n\nTrained with `{trainer_name}`, through trainersmith."
+        + (f" The loss has these terms: {named}." if named else "")
         + f"\n\n## Loading\n\nBuild the `{type(module).__name__}` and the trainer as for training, with any adapter, "
         "prompt encoder and loss. Then load the trained weights into them:\n\n"
         f"```python\ntrainer = {trainer_name}(model, ...)\ntrainer.load_model({folder})\n```\n"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import DatasetDict, IterableDatasetDict
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from transformers import TrainingArguments
 from transformers.trainer_utils import seed_worker
@@ -16,6 +17,7 @@ from ...collators.columns import RowError
 from ...errors import DataError, SettingError
 
 _END = object()
+_COLUMNS = {"x", "y", "text", "prompt", "completion", "messages", "chosen", "rejected", "source", "image", "audio"}
 
 
 class SetBatches(dict[str, Any]):
@@ -36,6 +38,11 @@ def check_sets(train: Any, evaluation: Any, by_set: Mapping[str, Iterable[str]])
         )
     if isinstance(train, Mapping) and not (train and all(isinstance(name, str) and name for name in train)):
         raise DataError(f"train_dataset is a dict with the keys {list(train)[:10]}. Give each data set a name.")
+    if isinstance(train, Mapping) and (column := next(filter(partial(_is_column, train), train), None)):
+        raise DataError(
+            f"train_dataset is a dict of data sets, but {column!r} looks like a column. For columns, pass "
+            "datasets.Dataset.from_dict(...). If it is a data set, give it another name, or make its rows dicts."
+        )
     names = [name for sets in (train, evaluation) if isinstance(sets, Mapping) for name in sets]
     for argument, keys in by_set.items():
         if (unknown := [key for key in keys if key not in names]) and (train is not None or names):
@@ -43,6 +50,21 @@ def check_sets(train: Any, evaluation: Any, by_set: Mapping[str, Iterable[str]])
             raise SettingError(f"{argument} has the key {unknown[0]!r}, which names no data set. {known}")
         if keys and train is not None and not isinstance(train, Mapping):
             raise SettingError(f"{argument} is a dict, so train_dataset must be a dict with the same keys.")
+
+
+def _is_column(sets: Mapping[str, Any], name: str) -> bool:
+    values = sets[name]
+    is_bare = (
+        isinstance(values, list | tuple | np.ndarray | Tensor) and len(values) and not isinstance(values[0], Mapping)
+    )
+    return bool(
+        is_bare
+        and (
+            name in _COLUMNS
+            or name.startswith(("input", "label", "target"))
+            or name.endswith(("_ids", "_mask", "_values"))
+        )
+    )
 
 
 class SetLoader(DataLoader[Any]):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX
-from .terms import is_trained
+from .terms import is_trained, weighted_sum
 
 _NONE = "no gradient"
 _NUMBER = "{:.4g}".format
@@ -69,11 +69,7 @@ class Diagnosis:
 
 
 class Ledger:
-    """Adds up each term's value and gradient over a step, without touching any `.grad`.
-
-    Attributes:
-        turns: How many micro-batches have been added.
-    """
+    """Adds up each term's value and gradient over a step, without touching any `.grad`."""
 
     def __init__(self, model: nn.Module, loss: nn.Module) -> None:
         named = [*model.named_parameters(), *loss.named_parameters("loss")]
@@ -83,12 +79,26 @@ class Ledger:
         self._values: dict[str, Tensor] = {}
         self._weights: dict[str, float] = {}
         self._gradients: dict[str, list[Tensor]] = {}
-        self.turns = 0
+        self._accounted: list[Tensor] = []
 
-    def add(self, shares: Mapping[str, Tensor], weights: Mapping[str, float | Tensor]) -> None:
-        self.turns += 1
+    def add_turn(
+        self, shares: Mapping[str, Tensor], weights: Mapping[str, float | Tensor], values: Mapping[str, Tensor]
+    ) -> None:
+        """Add a micro-batch's terms. `values` are theirs in the step so far, as they are logged."""
+        self._accounted.append(weighted_sum(shares, weights))
+        self._add(shares, weights)
+        self._values |= {name: values[name].float() for name in shares}
+
+    def end_batch(self, loss: Tensor, name: str, name_of_rest: str) -> None:
+        """Add what `compute_loss` returned beyond its terms, under `name` if there were none."""
+        accounted, self._accounted = self._accounted, []
+        if not accounted or not torch.allclose(loss, sum(accounted, loss.new_zeros(()))):
+            name, rest = name_of_rest if accounted else name, loss - sum(accounted)
+            self._add({name: rest}, {name: 1.0})
+            self._values[name] = self._values.get(name, 0) + rest.detach().float()
+
+    def _add(self, shares: Mapping[str, Tensor], weights: Mapping[str, float | Tensor]) -> None:
         for name, share in shares.items():
-            self._values[name] = self._values.get(name, 0) + share.detach().float()
             self._weights[name] = float(torch.as_tensor(weights[name]).detach())
             if name not in self._gradients:
                 self._gradients[name] = [torch.zeros_like(each, dtype=torch.float32) for each in self._parameters]
@@ -108,7 +118,7 @@ class Ledger:
             products += (rows @ rows.T).cpu()
             reached[self._names[parameter]] = tuple(name for name, row in zip(names, rows, strict=True) if row.any())
         norms = products.diagonal().sqrt()
-        columns = {"value": [float(values[name]) for name in names], "weight": list(self._weights.values())}
+        columns = {"value": [float(values[name]) for name in names], "weight": [self._weights[name] for name in names]}
         terms = pd.DataFrame(columns | {"gradient_norm": norms.tolist()}, names)
         return Diagnosis(terms, pd.DataFrame((products / norms.outer(norms)).numpy(), names, names), _merged(reached))
 

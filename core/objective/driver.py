@@ -33,7 +33,7 @@ class StepDriver:
     Args:
         settings: Has the run's `seed`, and `run_checks`.
         dataset: The name of the data set whose steps these are, where there are several. It leads each term's name.
-        observer: Is given each micro-batch's shares and weights in training.
+        observer: Is given each micro-batch's shares and weights in training, and the terms' values so far.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class StepDriver:
         outputs, terms = run(batch)
         reported, shares, weights = coupling.weigh(terms, batch, counts, state, rerun)
         if self._observer and trains:
-            self._observer(self.named(shares), self.named(weights))
+            self._observer(*map(self.named, (shares, weights, coupling.step.terms)))
         return Turn(
             objective(shares, weights, outputs, trains, self._settings.run_checks), outputs, reported, shares, weights
         )

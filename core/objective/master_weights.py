@@ -7,6 +7,8 @@ Libraries that compensate the sum instead bring optimizers of their own, and so 
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -63,13 +65,18 @@ def _inner(optimizer: Any) -> Any:
 class _MasterWeights:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._weights: dict[Tensor, Tensor] = {}
-        self._depth = 0
-        optimizer.register_step_pre_hook(lambda *_: self._swap_in(with_gradients=True))
-        optimizer.register_step_post_hook(lambda *_: self._swap_out())
+        step = optimizer.step
+
+        # A scheduler has marked the method, and a later one needs it to be bound.
+        @wraps(step)
+        def stepping(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            with self._on_copies(with_gradients=True):
+                return step(*args, **kwargs)
+
+        vars(optimizer)["step"] = MethodType(stepping, optimizer)
         # A schedule-free optimizer moves the weights when its mode changes.
         for name in ("train", "eval") if hasattr(optimizer, "train") else ():
-            setattr(optimizer, name, self._on_copies(getattr(optimizer, name), name == "train"))
+            vars(optimizer)[name] = partial(self._switch, getattr(optimizer, name), name == "train")
 
     @contextmanager
     def as_single_precision(self) -> Iterator[None]:
@@ -80,22 +87,25 @@ class _MasterWeights:
         finally:
             self._replace({blank: weight for weight, blank in blanks.items()})
 
-    def _on_copies(self, switch: Callable[[], None], trains: bool) -> Callable[[], None]:
-        def switched() -> None:
-            if all(group.get("train_mode") == trains for group in self._optimizer.param_groups):
-                return
-            self._swap_in(with_gradients=False)
-            switch()
-            self._swap_out()
+    def _switch(self, switch: Callable[[], None], trains: bool) -> None:
+        if any(group.get("train_mode") != trains for group in self._optimizer.param_groups):
+            with self._on_copies(with_gradients=False):
+                switch()
 
-        return switched
+    @contextmanager
+    def _on_copies(self, with_gradients: bool) -> Iterator[None]:
+        self._replace(copies := self._copies(with_gradients))
+        try:
+            yield
+        finally:
+            self._replace({copy: weight for weight, copy in copies.items()})
+            with torch.no_grad():
+                for weight, copy in copies.items():
+                    weight.copy_(copy)
+                    self._optimizer.state[weight][_KEY] = copy.detach()
 
     @torch.no_grad()
-    def _swap_in(self, with_gradients: bool) -> None:
-        # A subclass's step may call its parent's, and then the hooks run twice.
-        self._depth += 1
-        if self._depth > 1:
-            return
+    def _copies(self, with_gradients: bool) -> dict[Tensor, Tensor]:
         copies, states = {}, self._optimizer.state
         for weight in self._halves():
             if weight.grad is None if with_gradients else weight not in states:
@@ -110,19 +120,7 @@ class _MasterWeights:
             )
             copy.grad = weight.grad.float() if with_gradients and weight.grad is not None else None
             copies[weight] = copy.requires_grad_()
-        self._replace(copies)
-        self._weights = {copy: weight for weight, copy in copies.items()}
-
-    @torch.no_grad()
-    def _swap_out(self) -> None:
-        self._depth -= 1
-        if self._depth:
-            return
-        weights, self._weights = self._weights, {}
-        self._replace(weights)
-        for copy, weight in weights.items():
-            weight.copy_(copy)
-            self._optimizer.state[weight][_KEY] = copy.detach()
+        return copies
 
     def _halves(self) -> list[Tensor]:
         return [each for group in self._optimizer.param_groups for each in group["params"] if each.dtype in _HALF]

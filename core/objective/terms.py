@@ -72,9 +72,12 @@ class TermLog:
 
     def __init__(self) -> None:
         self._tally = Tally()
+        self.names: dict[str, None] = {}
+        """Every named term so far, in order."""
         self._steps: dict[str, list[tuple[Tensor, Tensor | bool]]] = {}
 
     def add(self, terms: Mapping[str, tuple[Tensor, Tensor | bool]], skipped: bool) -> None:
+        self.names |= {name: None for name in terms if name != SOLE_TERM}
         for name, value in terms.items():
             self._steps.setdefault(name, []).extend([] if skipped else [value])
         if any(len(values) >= 256 for values in self._steps.values()):

@@ -33,7 +33,9 @@ class Tempered(nn.Module):
 
 
 def supervised(model, cls=ts.CausalLMTrainer, rows=None, **given):
-    return cls(model, tiny.arguments(), None, rows or jobs.pairs(), processing_class=tiny.tokenizer(), **given)
+    return cls(
+        model, tiny.arguments(logging_steps=500), None, rows or jobs.pairs(), processing_class=tiny.tokenizer(), **given
+    )
 
 
 def with_lora():
@@ -65,6 +67,8 @@ def load_all():
         torch.manual_seed(0)
         (trainer := build()).load_model(name)
         torch.save(state_of(trainer), f"{name}.pt")
+        trainer.create_model_card()
+        os.rename("out/README.md", f"{name}.md")
 
 
 def test_a_fresh_process_loads_what_was_trained_and_writes_the_same_text():
@@ -85,7 +89,7 @@ def test_a_fresh_process_loads_what_was_trained_and_writes_the_same_text():
     for name, (weights, texts) in expected.items():
         loaded, written = torch.load(f"{name}.pt")
         torch.testing.assert_close(loaded, weights, rtol=0, atol=0)
-        assert written == texts
+        assert written == texts and "trainer.load_model(" in Path(f"{name}.md").read_text(encoding="utf-8")
 
 
 def test_grpo_generates_what_the_model_does():
@@ -118,3 +122,25 @@ def test_a_push_holds_the_weights_and_a_card_that_says_how_to_load_them(name, mo
     assert any(file.endswith(".safetensors") for file in hub.files)
     assert ("`fit`, `size`" in card) == (name == "loss with parameters")
     assert "pipeline(" not in card or name == "GRPO on an encoder-decoder"
+
+
+def test_grpo_after_load_model_has_the_loaded_weights_as_its_reference():
+    (first := supervised(tiny.lm())).train()
+    first.save_model("saved")
+    (grpo := policies.trainer(tiny.lm(), beta=0.1)).load_model("saved")
+    grpo.train()
+    assert policies.logged(grpo, "kl") == [pytest.approx(0, abs=1e-6)]
+
+
+@pytest.mark.parametrize("folder", ["saved", "out/checkpoint-3"])
+def test_load_model_brings_the_moving_average(folder):
+    def build():
+        args = jobs.arguments(max_steps=3, ema_decay=0.9)
+        return ts.CausalLMTrainer(tiny.lm(), args, None, jobs.pairs(), jobs.pairs(), tiny.tokenizer())
+
+    (first := build()).train()
+    first.save_model("saved")
+    (second := build()).load_model(folder)
+    for name in "model", "ema_model":
+        torch.testing.assert_close(getattr(second, name).state_dict(), getattr(first, name).state_dict())
+    assert second.evaluate()["eval_loss"] == pytest.approx(first.evaluate()["eval_loss"])

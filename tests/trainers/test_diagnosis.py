@@ -106,3 +106,27 @@ def test_grpos_report_shows_a_group():
     assert list(report.terms.index) == ["policy", "entropy"]
     assert report.group["reward recorded"].tolist() == pytest.approx([row["reward"] for row in rows])
     assert report.group["advantage"].tolist() == pytest.approx(policies.advantages(rows).tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"bf16": True}, {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}}],
+    ids=str,
+)
+def test_it_agrees_with_the_next_step_on_an_overrides_addition_and_a_scheduled_weight(settings):
+    class Penalised(CausalLMTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return super().compute_loss(model, inputs, *args, **kwargs) + model.lm_head.weight.square().sum() / 2
+
+    def loss(outputs, batch):
+        spread = (outputs.hidden() + 30) @ torch.eye(16)
+        return {"spread": Term(spread.var(-1), "token", lambda state: 1 + 0 * state.global_step / state.max_steps)}
+
+    args = tiny.arguments(rows=5, accumulation=2, learning_rate=0.0, **settings)
+    trainer = Penalised(tiny.lm(), args, None, jobs.pairs(), processing_class=tiny.tokenizer(), loss=loss)
+    before = trainer.diagnose()
+    trainer.train()
+    for report in before, trainer.diagnose():
+        assert list(report.terms.index) == ["spread", "override"]
+        assert report.terms["value"].sum() == pytest.approx(trainer.state.log_history[0]["loss"], rel=1e-3)
+        assert report.terms["value"]["spread"] == pytest.approx(trainer.state.log_history[0]["spread_loss"], rel=1e-2)

@@ -104,3 +104,22 @@ def test_an_adapter_in_half_precision_keeps_its_updates_under_grpo():
     for name, before in start.items():
         change = grpo.optimizer.state[model.get_parameter(name)]["master_weight"] - before
         assert change.abs().median().item() == pytest.approx(1e-6, rel=0.05)
+
+
+def test_training_goes_on_after_a_step_that_failed():
+    class Failing(torch.optim.SGD):
+        fails = True
+
+        def step(self, closure=None):
+            if self.fails:
+                self.fails = False
+                raise KeyboardInterrupt
+            return super().step(closure)
+
+    model = Ones()
+    own = trainer(model, given={"optimizers": (Failing(model.parameters(), lr=1e-3), None)}, max_steps=20)
+    with pytest.raises(KeyboardInterrupt):
+        own.train()
+    model.zero_grad()
+    own.train()
+    assert (model.weight == torch.tensor(0.98).bfloat16()).all()

@@ -148,6 +148,7 @@ def test_a_run_resumes_exactly(kind, workers):
             "Pass one of them",
         ),
         ({"keep": TEXTS}, {"kep": losses.NLL()}, SettingError, "'kep', which names no data set"),
+        ({"prompt": ["ab", "cd"], "completion": ["ef", "gh"]}, None, DataError, "'prompt' looks like a column"),
         (TEXTS, {"keep": losses.NLL()}, SettingError, "as a dict too"),
         ({"keep": TEXTS, "forget": []}, None, DataError, r"train_dataset\['forget'\] has no rows"),
         ({"a": TEXTS, "b": [*TEXTS, {"input_ids": [3, 99]}]}, None, DataError, r"Row 4 of train_dataset\['b'\]"),
@@ -156,3 +157,24 @@ def test_a_run_resumes_exactly(kind, workers):
 def test_a_mistake_is_named(data, loss, error, message):
     with pytest.raises(error, match=message):
         language(data, loss).train()
+
+
+def test_an_autoencoder_reconstructs_on_the_scale_of_its_first_sets_loss():
+    rows = [{"x": x} for x in jobs.vectors(4, 4).sigmoid()]
+    sets, loss = {"a": rows, "b": rows}, {"a": losses.BCE(), "b": losses.BCE()}
+    trainer = ts.AutoencoderTrainer(model := jobs.Network(), tiny.arguments(), None, sets, loss=loss)
+    torch.testing.assert_close(trainer.reconstruct(rows), model(jobs.vectors(4, 4).sigmoid()).sigmoid())
+
+
+def test_each_sets_loss_gets_its_own_parameters_back_whatever_the_order():
+    trainer, loss = regression()
+    trainer.train()
+    trainer.save_model("saved")
+    other = {"short": Scaled(), "long": Scaled()}
+    LossTrainer(jobs.Network(), tiny.arguments(), None, trainer.train_dataset, loss=other).load_model("saved")
+    assert other["long"].scale == loss["long"].scale != loss["short"].scale == other["short"].scale
+
+
+def test_the_tokens_of_every_set_are_counted():
+    (trainer := language({"a": TEXTS, "b": TEXTS}, rows=4, include_num_input_tokens_seen="non_padding")).train()
+    assert trainer.state.num_input_tokens_seen == 2 * sum(len(row["text"]) + 1 for row in TEXTS)

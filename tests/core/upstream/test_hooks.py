@@ -42,6 +42,7 @@ OF_TRAINER = {
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
     "_set_signature_columns_if_needed": "",
+    "_track_num_input_tokens": "inputs",
 }
 OF_GRPO = {
     "_calculate_rewards": "inputs prompts completions completion_ids_list",
@@ -69,7 +70,7 @@ both = pytest.mark.parametrize(("ours", "upstream", "pinned", "job"), PAIRS, ids
 
 
 def overridden(ours, upstream):
-    names = {name for cls in ours.__mro__[: 1 if ours is HookedTrainer else 2] for name in vars(cls)}
+    names = {name for cls in ours.__mro__[:2] for name in vars(cls)}
     return [name for name in names if inspect.isfunction(getattr(upstream, name, None)) and name[:2] != "__"]
 
 
