@@ -1,5 +1,6 @@
 """The hooks on a module, which PyTorch keeps private, and who wrote them."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,8 +22,9 @@ def home_of(function: Callable[..., Any]) -> str:
 
 
 def is_users(hook: Hook) -> bool:
-    # PyTorch wraps some hooks in an object of its own.
-    return not home_of(getattr(hook, "hook", hook)).startswith(_LIBRARIES)
+    # PyTorch wraps some hooks in an object of its own, and a user may decorate one with `torch.no_grad()`.
+    own = getattr(hook, "hook", hook)
+    return not all(home_of(each).startswith(_LIBRARIES) for each in (own, inspect.unwrap(own)))
 
 
 def forward_tables(module: nn.Module | None) -> tuple[dict[Any, Hook], ...]:

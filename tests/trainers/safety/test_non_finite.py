@@ -3,7 +3,6 @@ import math
 import pytest
 import torch
 
-from trainersmith import LossTrainer
 from trainersmith.errors import NonFiniteError
 
 import faulty
@@ -60,12 +59,10 @@ def test_a_finite_loss_with_a_nan_gradient_is_skipped():
 
 
 def test_several_in_a_row_stop_the_run_and_say_why():
-    class Explains(LossTrainer):
-        def _non_finite_cause(self):
-            return "The term 'fit' is NaN."
-
-    trainer = faulty.trainer(data=faulty.rows(poisoned=[0, 4, 6, 8]), max_skipped_steps=3, cls=Explains, **IN_ORDER)
-    with pytest.raises(NonFiniteError, match=r"step 5, after 3 .* The term 'fit' is NaN\. Check"):
+    trainer = faulty.trainer(data=faulty.rows(poisoned=[0, 4, 6, 8]), max_skipped_steps=3, **IN_ORDER)
+    with pytest.raises(
+        NonFiniteError, match=r"step 5, after 3 .* The term 'loss' is not finite\. The column 'x' .* Check"
+    ):
         trainer.train()
     assert all(value.isfinite().all() for value in trainer.model.state_dict().values())
 
