@@ -194,9 +194,11 @@ def test_grpo_on_4_bits_follows_the_policy_gradient(device):
 
 
 @pytest.fixture
-def liger_device(monkeypatch):
+def liger_device(monkeypatch, caplog):
     """The device on which Liger runs here. It also edits transformers' module, which is put back afterwards."""
     pytest.importorskip("liger_kernel")
+    # It logs exceptions during its first forward pass. pytest would keep them, and so the outputs in their frames.
+    caplog.set_level("ERROR", "liger_kernel")
     for name in "apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP":
         monkeypatch.setattr(modeling_llama, name, getattr(modeling_llama, name))
     if os.environ.get("TRITON_INTERPRET") == "1":

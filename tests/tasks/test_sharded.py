@@ -64,9 +64,10 @@ def test_a_zero3_checkpoint_of_two_processes_serves_one(saved, quick, texts, cap
     assert not Path("run/checkpoint-2/model.safetensors").exists()
 
     task = TaskTrainer(settings)
-    assert task.evaluate()["eval_loss"] > trained["eval_loss"] + 0.1
-    with pytest.raises(CheckpointError, match="auto_trans_ckpt"):
-        task.evaluate(eval_checkpoint=True)
+    assert task.trainer.evaluate()["eval_loss"] > trained["eval_loss"] + 0.1
+    for checkpoint in {}, {"eval_checkpoint": True}:
+        with pytest.raises(CheckpointError, match="auto_trans_ckpt"):
+            TaskTrainer(settings).evaluate(**checkpoint)
     assert task.evaluate(None, True, auto_trans_ckpt=True)["eval_loss"] == pytest.approx(trained["eval_loss"], rel=1e-5)
 
     task = TaskTrainer(settings, output_dir="second", learning_rate=0.0)
