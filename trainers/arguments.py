@@ -18,7 +18,9 @@ class LossArguments(SafetySettings, TrainingArguments):
         None, "Keep a moving average of the weights, `trainer.ema_model`, with this decay a step.", kw_only=True
     )
     loss_reduction: str | None = setting(
-        None, "What the model's own loss is: a mean by 'token', 'next_token' or 'example', or a 'sum'.", kw_only=True
+        None,
+        "The model's own loss is a mean by 'token', 'next_token', 'example' or a column, or a 'sum'.",
+        kw_only=True,
     )
     dataset_batch_sizes: dict[str, int] | None = setting(
         None, "With several training sets, the batch size of those that are to differ.", kw_only=True

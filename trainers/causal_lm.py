@@ -4,19 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..collators.columns import SIZES
-from ..core.objective.own_loss import own_loss
 from ..core.prompting.media import with_sizes
-from ..core.scoring.outputs import TokenOutputs
-from ..core.scoring.pairs import PairOutputs
 from ..core.sequences.base import TokenFormat
 from ..core.sequences.causal import CausalFormat
 from ..core.settings import ArgsWithDefaults
-from ..core.upstream.engine import unwrap
 from ..losses.base import Batch
-from ..losses.term import Term, Terms
 from .arguments import LanguageArguments
 from .hooked_tokens import HookedTokenTrainer
 
@@ -63,18 +58,3 @@ class CausalLMTrainer(HookedTokenTrainer):
         completed = super()._complete_batch(batch)
         # A `compute_loss` written for `Trainer` hands every column to the model.
         return {name: value for name, value in completed.items() if name != SIZES or self._reads_all_columns()}
-
-    def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
-        if not isinstance(outputs, TokenOutputs | PairOutputs) and own_loss(outputs) is not None:
-            # The model was called as `Trainer` calls it, so its own loss is all that there is.
-            return super()._default_terms(outputs, batch)
-        if (
-            isinstance(getattr(outputs, "loss", None), Tensor)
-            and "input_ids" in batch
-            and self._token_labels == "required"
-        ):
-            self._learn_reduction(unwrap(self.model), batch)
-            if self._ours.reduction.found in ("example", "sum"):
-                own: Any = super()._default_terms({"loss": outputs.loss}, batch)
-                return {"nll": Term(-outputs.log_probs, "token", 0), "model": own}
-        return self._token_format.default_terms(outputs, batch)

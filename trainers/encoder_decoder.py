@@ -15,7 +15,6 @@ from ..core.signatures import extends, overrides
 from ..core.upstream.engine import unwrap
 from ..errors import ModelError, SettingError
 from ..losses.base import Batch
-from ..losses.term import Terms
 from .arguments import LanguageArguments
 from .hooked_batches import LossState
 from .hooked_tokens import HookedTokenTrainer
@@ -83,9 +82,6 @@ class EncoderDecoderTrainer(HookedTokenTrainer):
     @property
     def _token_format(self) -> EncoderDecoderFormat:
         return EncoderDecoderFormat(*self._format_parts(), self.target_tokenizer, self._ours.encoder_cache)
-
-    def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
-        return self._token_format.default_terms(outputs, batch)
 
     def _save_model_files(self, folder: Path, state_dict: dict[str, Any] | None) -> dict[str, Any] | None:
         if (tokenizer := self._token_format.target_tokenizer) is not None:

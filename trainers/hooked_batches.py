@@ -50,6 +50,7 @@ from .hooked_loop import Collator, RunState
 class LossState(RunState):
     """
     Attributes:
+        reductions: For each data set, what is known of the model's own loss.
         uncounted: The step's batches as an override was given them. They are counted if it calls our `compute_loss`.
         collators: Those of the data sets that have their own.
         evaluated_sets: During the evaluation of several sets, each one's name by the prefix of its figures.
@@ -57,7 +58,7 @@ class LossState(RunState):
     """
 
     metric_set: MetricSet = field(default_factory=partial(MetricSet, None))
-    reduction: OwnReduction = field(default_factory=partial(OwnReduction, None))
+    reductions: dict[str | None, OwnReduction] = field(default_factory=dict)
     uncounted: list[tuple[Any, bool]] = field(default_factory=list)
     row_counts: RowCounts | None = None
     evaluation: Evaluation | None = None

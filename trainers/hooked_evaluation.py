@@ -19,7 +19,6 @@ from ..core.model.engines import inside_forward
 from ..core.objective.evaluation import Evaluation, Request
 from ..core.objective.own_loss import NoLossError
 from ..core.objective.predictions import refill
-from ..core.objective.reduction import OwnReduction
 from ..core.signatures import overrides
 from ..core.upstream.attributes import temporarily
 from ..errors import DataError
@@ -66,10 +65,7 @@ class HookedEvaluationTrainer(HookedBatchTrainer):
     ) -> EvalLoopOutput:
         self._ours.evaluation = evaluation = self._begin_evaluation(metric_key_prefix, description == "Prediction")
         if not self.is_in_train:
-            self._ours.checks_next_batch, self._ours.reduction = (
-                self._settings.run_checks,
-                OwnReduction(self._settings.loss_reduction),
-            )
+            self._ours.checks_next_batch, self._ours.reductions = self._settings.run_checks, {}
         try:
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix

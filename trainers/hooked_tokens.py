@@ -7,10 +7,15 @@ from torch import nn
 from transformers.trainer_utils import PredictionOutput
 
 from ..core.objective.evaluation import Evaluation, Request
+from ..core.objective.own_loss import own_loss
+from ..core.objective.step import next_tokens
+from ..core.scoring.outputs import TokenOutputs
+from ..core.scoring.pairs import PairOutputs
 from ..core.sequences.base import WEIGHT_COLUMNS, Collator, TokenFormat
 from ..core.sequences.evaluation import TokenEvaluation, describe_tokens
 from ..core.upstream.attributes import temporarily
 from ..losses.base import Batch
+from ..losses.term import Term, Terms
 from .loss import LossTrainer
 
 
@@ -74,6 +79,22 @@ class HookedTokenTrainer(LossTrainer):
 
     def _complete_batch(self, batch: Any) -> Batch:
         return self._token_format.complete(batch)
+
+    def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
+        if (own := own_loss(outputs)) is not None and not isinstance(outputs, TokenOutputs | PairOutputs):
+            # The model was called as `Trainer` calls it, so its own loss is all that there is.
+            self._learn_reduction(batch)
+            return super()._default_terms(outputs, batch)
+        if own is not None and isinstance(outputs, TokenOutputs) and self._token_labels == "required":
+            self._learn_reduction(batch)
+            self._require_known_reduction()
+            if self._reduction.per not in (None, "token", next_tokens):
+                term: Any = super()._default_terms({"loss": own}, batch)
+                return {"nll": Term(-outputs.log_probs, "token", 0), "model": term}
+        return self._token_format.default_terms(outputs, batch)
+
+    def _run_probe(self, model: nn.Module, rows: Batch) -> Any:
+        return self._token_format.run_with_labels(model, rows)
 
     def _describe_step(self, batches: list[Batch]) -> dict[str, Any]:
         return describe_tokens(self._token_format, batches, self._ours.row_counts)

@@ -34,7 +34,7 @@ from ..core.objective.coupling import Rerun
 from ..core.objective.diagnosis import Ledger
 from ..core.objective.direction import choose_direction
 from ..core.objective.own_loss import has_token_labels, mean_as_term, own_count, own_loss, own_term
-from ..core.objective.reduction import OwnReduction
+from ..core.objective.reduction import OwnReduction, Probe
 from ..core.objective.step import Step, next_tokens
 from ..core.objective.terms import SOLE_TERM
 from ..core.sequences.rows import RowCounts, streams_in
@@ -82,7 +82,6 @@ class LossTrainer(HookedEvaluationTrainer):
                 ((*args[:2], None, *args[3:]), kwargs) if len(args) > 2 else (args, kwargs | {"data_collator": None})
             )
         super().__init__(*args, **kwargs)
-        self._ours.reduction = OwnReduction(self._settings.loss_reduction)
         if collator is None:
             self.data_collator = self._default_collator()
         by_set = {"loss": loss if isinstance(loss, Mapping) else (), "data_collator": self._ours.collators}
@@ -122,14 +121,9 @@ class LossTrainer(HookedEvaluationTrainer):
 
     def run_model(self, model: nn.Module, batch: Batch) -> Any:
         """Call the model with the columns that its `forward` accepts. `loss_terms` receives the result."""
-        takes_count = self.model_accepts_loss_kwargs and not isinstance(model, nn.DataParallel)
-        if has_token_labels(batch) and not self._has_own_terms():
-            is_open = not self._model_shifts_labels and (self._loss_is_by_label() or batch["labels"].ndim > 1)
-            if is_open and self.label_smoother is None:
-                self._learn_reduction(model, batch, takes_count)
-            if takes_count:
-                per = next_tokens if self._model_shifts_labels else "token"
-                batch = {**batch, "num_items_in_batch": own_count(per, batch)}
+        if has_token_labels(batch) and not self._has_own_terms() and self._takes_count(model):
+            per = next_tokens if self._model_shifts_labels else "token"
+            batch = {**batch, "num_items_in_batch": own_count(per, batch)}
         return call_forward(model, batch, everything=overrides(self, "compute_loss") and not self._reads_all_columns())
 
     def loss_terms(self, outputs: Any, batch: Batch) -> Terms:
@@ -159,7 +153,9 @@ class LossTrainer(HookedEvaluationTrainer):
         return batch
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
-        if self._ours.reduction.found == "sum" and (loss := own_loss(outputs)) is not None:
+        if (loss := own_loss(outputs)) is not None:
+            self._require_known_reduction()
+        if loss is not None and self._reduction.is_sum:
             # Training adds up the whole step. Evaluation has no step, so there the figure is per row.
             rows = 1 if self._ours.evaluation else (self._driver.step or Step([batch])).rows_in_all()
             return loss.sum() / count_rows(batch) * rows
@@ -167,6 +163,8 @@ class LossTrainer(HookedEvaluationTrainer):
 
     def _outputs_and_terms(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
         """Run the model and the loss. Either may change `batch`."""
+        if not (self._token_labels or self._has_own_terms() or self.label_smoother):
+            self._learn_reduction(batch)
         outputs = self.run_model(model, batch)
         token_shape = batch["labels"].shape if self._token_labels else None
         return outputs, named_terms(self.loss_terms(outputs, batch), SOLE_TERM, token_shape)
@@ -190,10 +188,7 @@ class LossTrainer(HookedEvaluationTrainer):
     # ---- One step ----
 
     def _begin_run(self, resumed_from: Path | None) -> None:
-        self._ours.checks_next_batch, self._ours.reduction = (
-            self._settings.run_checks,
-            OwnReduction(self._settings.loss_reduction),
-        )
+        self._ours.checks_next_batch, self._ours.reductions = self._settings.run_checks, {}
         streams = streams_in(self.train_dataset) if self._token_labels == "required" else []
         self._ours.row_counts = RowCounts("train_dataset", streams) if self._token_labels else None
 
@@ -340,24 +335,40 @@ class LossTrainer(HookedEvaluationTrainer):
             return not self.loss_is_scaled_for_ga
         return not self.model_accepts_loss_kwargs or num_items is None
 
-    def _learn_reduction(self, model: nn.Module, batch: Batch, takes_count: bool = False) -> None:
-        step = self._driver.step if self._ours.evaluation is None else None
-        is_split = step is not None and (step.size > 1 or self.accelerator.num_processes > 1)
-        self._ours.reduction.learn(model, [batch, *(step.batches if step else ())], takes_count, is_split)
+    # ---- The model's own loss ----
 
-    def _loss_is_by_label(self) -> bool:
-        """Whether the loss claims to be a mean over labels. If not, one that can't be told is a mean over rows."""
-        stock = type(unwrap(self.model)).__module__.startswith(("transformers.", "peft."))
-        return bool(self.model_accepts_loss_kwargs or stock or self.label_smoother or self.compute_loss_func)
+    @property
+    def _reduction(self) -> OwnReduction:
+        if (name := self._ours.set_name) not in self._ours.reductions:
+            self._ours.reductions[name] = OwnReduction(self._settings.loss_reduction)
+        return self._ours.reductions[name]
+
+    def _takes_count(self, model: nn.Module) -> bool:
+        return bool(self.model_accepts_loss_kwargs) and not isinstance(model, nn.DataParallel)
+
+    def _run_probe(self, model: nn.Module, rows: Batch) -> Any:
+        """Call the model on rows that aren't a real batch, which an override of `run_model` mustn't see."""
+        return call_forward(model, rows)
+
+    def _learn_reduction(self, batch: Batch) -> None:
+        step, model = self._driver.step if self._ours.evaluation is None else None, unwrap(self.model)
+        batches = [batch, *(step.batches if step else ())]
+        self._reduction.learn(Probe(model, partial(self._run_probe, model), batches, self._takes_count(model)))
+
+    def _require_known_reduction(self) -> None:
+        step = self._driver.step if self._ours.evaluation is None else None
+        if step is not None and (step.size > 1 or self.accelerator.num_processes > 1):
+            self._reduction.require_known(self.model)
 
     def _own_loss_per(self, batch: Batch) -> Per:
         """What the loss of the model, of the label smoother or of `compute_loss_func` is a mean over."""
-        by_label = self._loss_is_by_label() or self._ours.reduction.found == "as usual"
-        if not has_token_labels(batch):
+        if (per := self._reduction.per) is not None and (has_token_labels(batch) or per not in ("token", next_tokens)):
+            return per
+        stock = type(unwrap(self.model)).__module__.startswith(("transformers.", "peft."))
+        by_label = self.model_accepts_loss_kwargs or stock or self.label_smoother or self.compute_loss_func
+        if not (by_label and has_token_labels(batch)):
             return "example"
-        return self._ours.reduction.per(
-            usual=(next_tokens if self._model_shifts_labels else "token") if by_label else "example"
-        )
+        return next_tokens if self._model_shifts_labels else "token"
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "train_loss" in logs and self._ours.row_counts is not None:

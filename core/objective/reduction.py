@@ -1,8 +1,15 @@
-"""How a model's own loss combines rows, where neither a setting nor the model says."""
+"""How a model's own loss combines rows, where neither a setting nor the model says.
+
+A loss is a mean with the weights u and v for the rows a and b if
+`(L(a, b) + L(b, a)) / 2 == (u * L(a, a) + v * L(b, b)) / (u + v)`. All four calls have the same shapes and random
+draws, so that holds for a loss with noise too.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Literal, NamedTuple
 
 import torch
 from accelerate.utils import gather_object
@@ -12,195 +19,222 @@ from ...errors import SettingError
 from ...losses.base import Batch
 from ...losses.term import IGNORE_INDEX, Per
 from ...models.boundary.probes import precisely
-from ..batches import take_rows
-from ..devices import on_host, sent
-from ..model.forward import call_forward, own_module
-from ..upstream.engine import unwrap
-from .own_loss import own_count, own_loss
-from .step import next_tokens
+from ...models.boundary.randomness import seeded
+from ..batches import count_rows
+from ..devices import on_host
+from ..model.forward import own_module
+from ..model.stock import has_users_forward
+from .label_use import LabelUse, LabelWeights
+from .own_loss import has_token_labels, own_count, own_loss
+from .row_pairs import Pair, has_separate_rows, joined, made_up_pairs, real_pairs
+from .step import denominator, next_tokens
 
-Reduction = Literal["token", "next_token", "example", "sum"]
-REDUCTIONS = ("token", "next_token", "example", "sum")
-Finding = Reduction | Literal["as usual", "too few labels", "unknown"]
-"""`as usual` is a mean over labels, of which the first counts if `Trainer` would count it."""
+REDUCTIONS: dict[str, Per] = {"token": "token", "next_token": next_tokens, "example": "example", "sum": "example"}
+# Where processes disagree, the earlier one counts. `as usual` leaves it to what `Trainer` would assume.
+_FINDINGS = ("unknown", "sum", "weighted next_token", "weighted token", "next_token", "token", "example", "as usual")
 
-_LABELS = 4
+_REAL_PAIRS = 3
 # The reduction that is found must fit this many times better than any other.
 _MARGIN = 10
 # How far a row's share of a pair's loss may be from that of the reduction.
 _SHARE_ERROR = 0.01
+# A loss with noise is drawn this often, and may be off by this many times the range of those draws.
+_DRAWS, _NOISE_MARGIN = 4, 5
 
 
 class OwnReduction:
     """What is known of it in one run.
 
     Args:
-        setting: The user's word, which is taken as it is.
+        setting: The user's word, which is taken as it is: one of `REDUCTIONS`, or the column of a weighted mean.
+
+    Attributes:
+        per: What the loss is a mean over, if that is known.
     """
 
     def __init__(self, setting: str | None) -> None:
-        if setting not in (None, *REDUCTIONS):
-            raise SettingError(f"loss_reduction is {setting!r}, but must be one of {REDUCTIONS}.")
-        self.found = setting or "too few labels"
+        self._setting = self._found = setting
+        self.per = None if setting is None else REDUCTIONS.get(setting, setting)
 
-    def learn(self, model: nn.Module, batches: Sequence[Batch], takes_count: bool, is_split: bool) -> None:
-        """Every process must call this before the model runs on the first of `batches`.
+    @property
+    def is_sum(self) -> bool:
+        return self._found == "sum"
 
-        Args:
-            batches: Further ones of the same step may have rows that show more.
-            is_split: Whether the batch is only a part of a training step, so that the gradient depends on the answer.
-        """
-        if self.found == "too few labels":
-            alike = [each for each in batches if each.keys() == batches[0].keys()]
-            self.found = _find(model, alike, takes_count)
-        # transformers declares its own losses to be means over labels, with any router's term added.
-        if (
-            self.found == "unknown"
-            and is_split
-            and not type(module := own_module(model)).__module__.startswith("transformers.")
-        ):
+    def learn(self, probe: "Probe") -> None:
+        """Every process must call this for each batch."""
+        if self._setting not in (None, *REDUCTIONS, *probe.batches[0]):
             raise SettingError(
-                f"The step is split over several batches, but the loss of {type(module).__name__} isn't seen to be a "
-                "mean over labels, a mean over examples or a sum, so their shares are unknown. For the exact gradient, "
-                f"return its unreduced values from loss= or loss_terms. Or set loss_reduction to one of {REDUCTIONS}."
+                f"loss_reduction is {self._setting!r}, but must be one of {tuple(REDUCTIONS)} or a column of the "
+                f"batch: {', '.join(map(repr, probe.batches[0]))}."
+            )
+        if self._found is None:
+            self._found, self.per = probe.finding()
+
+    def require_known(self, model: nn.Module) -> None:
+        """For a batch that is only a part of a training step, so that the gradient depends on the answer."""
+        if self._found == "unknown":
+            name = type(own_module(model)).__name__
+            raise SettingError(
+                f"The step is split over several batches, but the loss of {name} isn't seen to be a mean over labels, "
+                "a mean over examples or a sum, so their shares are unknown. For the exact gradient, return its "
+                "unreduced values from loss= or loss_terms, or a StepTerm if it compares rows. Or set loss_reduction "
+                f"to the column that weighs its mean, or to the nearest of {tuple(REDUCTIONS)}."
             )
 
-    def per(self, usual: Per) -> Per:
-        """What the loss is a mean over. `usual` is what `Trainer` takes it for."""
-        known: dict[str, Per] = {"token": "token", "next_token": next_tokens, "example": "example", "sum": "example"}
-        return known.get(self.found, usual)
+
+class _PairLosses(NamedTuple):
+    rows: Pair
+    alone: tuple[float, float]
+    together: float
+    within: float
+
+    def share(self, per: Per) -> float:
+        """The first row's."""
+        first, second = (float(denominator(per, row)) for row in self.rows)
+        return round(first / (first + second), 6) if first + second else math.nan
+
+    def error(self, per: Per) -> float:
+        # A row that has no weight may have a loss of NaN.
+        parts = zip((share := self.share(per), 1 - share), self.alone, strict=True)
+        error = abs(sum(weight * loss for weight, loss in parts if weight) - self.together)
+        return error if math.isfinite(error) else math.inf
+
+    def fits(self, per: Per) -> bool:
+        # An untrained model gives all rows nearly the same loss, so the error is measured by their difference too.
+        size, spread = abs(self.together), abs(self.alone[0] - self.alone[1])
+        allowed = self.within**1.5 * size + _SHARE_ERROR * (spread if math.isfinite(spread) else 0)
+        return self.error(per) <= min(allowed, self.within * size)
 
 
-def _find(model: nn.Module, batches: Sequence[Batch], takes_count: bool) -> Finding:
-    """Run the model on variants of one row, alone and in pairs. Every process must call this."""
-    model = unwrap(model)
-    _, row, batch = max(((*_best_row(each), each) for each in batches), key=lambda each: each[0])
-    labels = on_host(batch["labels"])[row]
-    real = (labels != IGNORE_INDEX).flatten()
-    has_first = labels.ndim == 1 and bool(real[0]) and int(real.sum()) > 2
-    counts = min(int(real.sum()), _LABELS), 1 + has_first
-    variants = _variants(take_rows(batch, [row]), counts)
+@dataclass
+class Probe:
+    """Runs the model on a few rows. Every process makes the same number of calls, since a sharded model needs that.
 
-    def loss(rows: Batch, factor: int = 1) -> float:
-        count = {"num_items_in_batch": factor * own_count("token", rows)} if takes_count else {}
-        value = own_loss(call_forward(model, {**rows, **count}))
-        return float(value) if isinstance(value, Tensor) and value.numel() == 1 else torch.nan
-
-    def losses(of: Batch, choices: Sequence[Sequence[int]]) -> tuple[list[float], float] | None:
-        """The loss of each choice of rows, then that of the last with twice the count, and their tolerance."""
-
-        def probe() -> list[float]:
-            return [*(loss(take_rows(of, rows)) for rows in choices), loss(take_rows(of, choices[-1]), 2)]
-
-        try:
-            return precisely(model, of["labels"].device, probe)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, IndexError, AssertionError):
-            return None  # The rows can't be taken apart, or the real batch will show the fault.
-
-    found: Finding = "unknown"
-    if result := losses(variants, ([0], [1], [2], [0, 2], [0, 1])):
-        (first, second, third, other_pair, pair, halved), within = result
-        # A loss that divides by `num_items_in_batch` declares itself a mean over labels.
-        is_declared = abs(halved - pair) > within * abs(pair)
-        found = (
-            "as usual"
-            if is_declared
-            else _judged(first, [second, third], [pair, other_pair], counts, has_first, within)
-        )
-    # A loss that has never met a label of -100 needn't take one. It is judged by two rows as they are.
-    is_unmasked = not any((on_host(each["labels"]) == IGNORE_INDEX).any() for each in batches)
-    refuses = found == "unknown" and is_unmasked and not (result and all(map(math.isfinite, result[0])))
-    if all(gather_object([refuses])) and (result := losses(_two_rows(batches), ([0], [1], [0, 1]))):
-        (first, second, pair, _), within = result
-        found = _judged(first, [second], [pair], (1, 1), False, within)
-        found = "example" if found == "too few labels" and math.isfinite(pair) else found
-    if found == "too few labels" and len(real) == 1 and real.any():
-        found = "as usual"
-    order = ("unknown", *REDUCTIONS, "as usual", "too few labels")
-    agreed: Finding = min(gather_object([found]), key=order.index)
-    return agreed
-
-
-def _two_rows(batches: Sequence[Batch]) -> dict[str, Any]:
-    """The step's first row, and of those with the same shapes the one whose labels add up most differently."""
-
-    def shapes(row: Batch) -> list[Any]:
-        return [getattr(each, "shape", None) for each in row.values()]
-
-    rows = [take_rows(batch, [row]) for batch in batches for row in range(len(batch["labels"]))]
-    totals = [
-        int(total) for batch in batches for total in on_host(batch["labels"]).reshape(len(batch["labels"]), -1).sum(1)
-    ]
-    alike = [place for place, row in enumerate(rows) if shapes(row) == shapes(rows[0])]
-    other = rows[max(alike, key=lambda place: (abs(totals[place] - totals[0]), place))]
-    joined = {name: torch.cat([each, other[name]]) for name, each in rows[0].items() if getattr(each, "ndim", 0)}
-    return take_rows(rows[0], [0, 0]) | joined
-
-
-def _best_row(batch: Batch) -> tuple[float, int]:
-    """How much the batch's most telling row can show, and its number."""
-    real = (on_host(batch["labels"]) != IGNORE_INDEX).reshape(len(batch["labels"]), -1)
-    # Only a row whose first label counts can show whether the model skips that label.
-    score, row = (real.sum(1).clamp(max=_LABELS) + real[:, 0] / 2).max(0)
-    return float(score), int(row)
-
-
-def _variants(row: Batch, counts: tuple[int, int]) -> dict[str, Any]:
-    """The row with a few labels, with fewer, and with fewer and other values in each column that could be a weight.
-
-    A mean over such a column passes for one over examples with the second, and for something else with the third.
+    Attributes:
+        run: Calls `model` on some rows.
+        batches: A batch, and others of the same step.
+        takes_count: Whether to give `num_items_in_batch` to the model.
     """
-    rows, device = take_rows(row, [0, 0, 0]), row["labels"].device
-    labels = on_host(rows["labels"])
-    seen = (labels[0] != IGNORE_INDEX).flatten().cumsum(0)
-    kept = torch.stack([seen <= count for count in (*counts, counts[1])]).view_as(labels) & (labels != IGNORE_INDEX)
-    labels = labels.masked_fill(~kept, IGNORE_INDEX)
-    if counts[0] > counts[1] and not labels.is_floating_point():
-        # Class weights show only where the classes differ, so two labels become a neighbour of the first.
-        places, flat = kept[0].flatten().nonzero()[:, 0], labels.view(3, -1)
-        flat[0, places[-1]] = flat[2, places[0]] = (flat[0, places[0]] - 1).abs()
-    is_needed = kept.view(3, -1).flip(1).cumsum(1).flip(1).bool().view_as(kept) | ~kept.any()
-    is_needed[:2] = True
-    for name, column in rows.items():
-        if not isinstance(column, Tensor) or column.shape not in (labels.shape, (3,)):
-            continue
-        if column.is_floating_point():
-            rows[name] = torch.cat([column[:2], column[2:] / 2])
-        elif column.shape == labels.shape and not name.endswith("_ids") and on_host(column).abs().max() == 1:
-            rows[name] = column * sent(is_needed, column.device)
-    return rows | {"labels": sent(labels, device)}
+
+    model: nn.Module
+    run: Callable[[Batch], object]
+    batches: Sequence[Batch]
+    takes_count: bool
+
+    def finding(self) -> tuple[str | None, Per | None]:
+        """One of `_FINDINGS` and its `per`, or None if these rows show nothing."""
+        batch, is_stock = self.batches[0], not has_users_forward(own_module(self.model))
+        self.batches = [each for each in self.batches if each.keys() == batch.keys()]
+        self.use, self.has_failed = LabelUse(), False
+        self.device = next((each.device for each in batch.values() if isinstance(each, Tensor)), torch.device("cpu"))
+        self.has_labels = has_token_labels(batch) and batch["labels"].ndim > 0
+        has_sequences = self.has_labels and batch["labels"].ndim > 1
+        if _anywhere(not has_sequences and (is_stock or not all(map(has_separate_rows, self.batches)))):
+            return "as usual", None
+        row = real_pairs(self.batches, 1, IGNORE_INDEX)[0][1]
+        # A forward that squeezes its output may fail on one row.
+        rows = [row] * min(count_rows(batch), 2)
+        (once,), within = self._losses(rows)
+        # transformers declares its own losses to be means. Without a label for each token, so does our contract.
+        untested = "unknown" if has_sequences and not is_stock else "as usual"
+        if _anywhere(self.has_failed):
+            return untested, None
+        if self.has_labels and self.takes_count:
+            # A loss that divides by `num_items_in_batch` declares itself a mean over labels.
+            (halved,), _ = self._losses(rows, factor=2)
+            if _anywhere(abs(halved - once) > within * abs(once)):
+                return "as usual", None
+        scale = self._scale(rows, once)
+        weights = LabelWeights(self.use.ignored, self.use.classes)
+        real = [] if is_stock else self._measured(real_pairs(self.batches, _REAL_PAIRS, weights.ignored))
+        made_up = self._made_up(weights) if self.has_labels else []
+        candidates = self._candidates(weights, len(made_up) == 2)
+        found = _judged(real + made_up, candidates)
+        if found is None:
+            found = untested if self.has_failed else None
+        elif self.use.classes_vary or scale != "mean":
+            found = "sum" if (found, scale) == ("example", "sum") and not self.use.classes_vary else "unknown"
+        agreed = min(filter(None, gather_object([found])), key=_FINDINGS.index, default=None)
+        # A router's term in a stock loss fits no reduction.
+        agreed = "as usual" if is_stock and agreed == "unknown" else agreed
+        return agreed, "example" if agreed == "sum" else candidates.get(agreed or "")
+
+    def _made_up(self, weights: LabelWeights) -> list[_PairLosses]:
+        # The model is known to take the labels that real rows have.
+        is_met = any((on_host(each["labels"]) == weights.ignored).any() for each in self.batches)
+        self.use.has_made_up_labels = not is_met or weights.classes is not None
+        pairs, pers = self._measured(made_up_pairs(self.batches, weights)), self._candidates(weights, True).values()
+        # A loss may have no value for a row that real data never has, such as one with a head left out.
+        return [each for each in pairs if math.isfinite(sum(each.alone)) or any(map(each.fits, pers))]
+
+    def _candidates(self, weights: LabelWeights, takes_ignored: bool) -> dict[str, Per]:
+        """Of those that no pair tells apart, the first is taken."""
+        means = {"token": replace(weights, classes=None)} if self.has_labels else {}
+        means |= {"weighted token": weights} if means and weights.classes is not None else {}
+        if self.has_labels and self.batches[0]["labels"].ndim == 2:
+            means |= {n.replace("token", "next_token"): replace(each, skips_first=True) for n, each in means.items()}
+        by_label = {name: each.simplified() for name, each in means.items()}
+        return by_label | {"example": "example"} if takes_ignored else {"example": "example"} | by_label
+
+    def _losses(
+        self, *choices: Sequence[Batch], factor: int = 1, seeds: Sequence[int] = ()
+    ) -> tuple[list[float], float]:
+        """The loss of each choice of rows, which is NaN if the model refuses them, and their tolerance."""
+
+        def loss(place: int, rows: Sequence[Batch]) -> float:
+            batch = joined(rows)
+            if self.has_labels and self.takes_count:
+                batch["num_items_in_batch"] = factor * own_count("token", batch)
+            try:
+                with seeded(seeds[place] if seeds else 0, self.device), self.use:
+                    value = own_loss(self.run(batch))
+            except (torch.OutOfMemoryError, MemoryError):
+                raise
+            except Exception:
+                value = None  # The rows can't be taken apart, or the real batch will show the fault.
+            if value is None or value.numel() != 1:
+                self.has_failed = True
+                return math.nan
+            return float(value)
+
+        return precisely(self.model, self.device, lambda: [loss(*each) for each in enumerate(choices)])
+
+    def _measured(self, pairs: Sequence[Pair]) -> list[_PairLosses]:
+        """Those of the pairs that have a loss."""
+        losses, within = self._losses(*(rows for a, b in pairs for rows in ([a, a], [b, b], [a, b], [b, a])))
+        fours = [losses[start : start + 4] for start in range(0, len(losses), 4)]
+        measured = [
+            _PairLosses(pair, (aa, bb), (ab + ba) / 2, within)
+            for pair, (aa, bb, ab, ba) in zip(pairs, fours, strict=True)
+        ]
+        return [each for each in measured if math.isfinite(each.together)]
+
+    def _scale(self, rows: list[Batch], once: float) -> Literal["mean", "sum", "neither"]:
+        """What the loss does when its rows are there twice."""
+        (twice,), within = self._losses(2 * rows)
+        slack = within * abs(once)
+        if _anywhere(abs(twice - once) > slack):
+            losses, _ = self._losses(*[rows] * _DRAWS, *[2 * rows] * _DRAWS, seeds=[*range(_DRAWS)] * 2)
+            halves = losses[:_DRAWS], losses[_DRAWS:]
+            once, twice = map(fmean, halves)
+            slack += _NOISE_MARGIN * max(max(each) - min(each) for each in halves)
+        return "mean" if not abs(twice - once) > slack else "sum" if abs(twice / 2 - once) <= slack else "neither"
 
 
-def _judged(
-    first: float,
-    others: Sequence[float],
-    pairs: Sequence[float],
-    counts: tuple[int, int],
-    has_first: bool,
-    within: float,
-) -> Finding:
-    """The reduction by which the loss `first` and each of `others` give that of their pair."""
-    weights: dict[Finding, tuple[int, int]] = {"example": (1, 1)}
-    if counts[0] > counts[1]:
-        weights |= (
-            {"token": counts, "next_token": (counts[0] - 1, counts[1] - 1)} if has_first else {"as usual": counts}
-        )
-    elif not counts[0]:
-        return "too few labels"
-
-    def error(name: Finding) -> float:
-        (more, fewer), total = weights.get(name, (1, 1)), sum(weights.get(name, (1,)))
-        return max(abs((more * first + fewer * each) / total - both) for each, both in zip(others, pairs, strict=True))
-
-    (least, found), (next_least, _) = sorted((error(name), name) for name in (*weights, "sum"))[:2]
+def _judged(pairs: Sequence[_PairLosses], candidates: dict[str, Per]) -> str | None:
+    """The name of the one candidate that gives every pair's loss."""
+    if not pairs:
+        return None
+    by_shares: dict[str, str] = {}
+    for name, per in candidates.items():
+        by_shares.setdefault(str([each.share(per) for each in pairs]), name)
+    errors = {name: max(each.error(candidates[name]) for each in pairs) for name in by_shares.values()}
+    best, *others = sorted(errors, key=errors.__getitem__)
     # Rounding alone can make one of two equal candidates the nearer.
-    is_clear = next_least > _MARGIN * max(least, torch.finfo(torch.float32).eps * abs(pairs[0]))
-    # An untrained model gives all rows nearly the same loss, so the error is measured by their differences too.
-    rounding, spread = within**1.5 * abs(pairs[0]), min(abs(first - each) for each in others)
-    fits = least <= min(within * abs(pairs[0]), rounding + _SHARE_ERROR * spread)
-    if not (is_clear and fits) or not all(map(math.isfinite, (*others, *pairs))):
-        # A row's only label may be one that the model skips.
-        return "unknown" if counts[0] > counts[1] or (first and math.isfinite(first)) else "too few labels"
-    return found if counts[0] > counts[1] or found == "sum" else "too few labels"
+    rounding = torch.finfo(torch.float32).eps * max(abs(each.together) for each in pairs)
+    is_clear = all(errors[name] > _MARGIN * max(errors[best], rounding) for name in others)
+    return best if is_clear and all(each.fits(candidates[best]) for each in pairs) else "unknown"
+
+
+def _anywhere(is_true: bool) -> bool:
+    return any(gather_object([is_true]))

@@ -22,7 +22,7 @@ from ..checks.causality import check_causal
 from ..checks.vocabulary import check_token_ids, vocabulary_sizes
 from ..loading.columns import TOKEN_COLUMNS, with_token_tensors
 from ..model.engines import inside_forward
-from ..model.forward import forward_arguments, forward_parameters, own_module, transformers_models
+from ..model.forward import call_forward, forward_arguments, forward_parameters, own_module, transformers_models
 from ..model.modes import evaluating
 from ..model.parts import adds_to_loss
 from ..model.stock import has_users_forward
@@ -162,14 +162,16 @@ class TokenFormat(ABC):
             if check:
                 check_causal(module, inputs, batch["labels"])
             if own_loss and "labels" not in inputs and _has_own_loss(module):
-                tokens = next(inputs[n] for n in ("decoder_input_ids", "inputs_embeds", "input_ids") if n in inputs)
-                front = tokens.shape[1] - batch["labels"].shape[1]
-                inputs["labels"] = (
-                    nn.functional.pad(batch["labels"], (front, 0), value=IGNORE_INDEX) if front else batch["labels"]
-                )
+                inputs["labels"] = _labels_for(inputs, batch["labels"])
             if REJECTED["labels"] in batch:
                 return score_pairs(self.scorer, module, inputs, batch, under)
             return self.scorer(module, inputs, batch["labels"], rescore=under)
+
+    def run_with_labels(self, model: nn.Module, batch: Batch) -> Any:
+        """The model's plain outputs, with its own loss."""
+        module, inputs = self.scoring_inputs(model, batch)
+        count = {name: batch[name] for name in batch.keys() & {"num_items_in_batch"}}
+        return call_forward(module, {"labels": _labels_for(inputs, batch["labels"]), **inputs, **count})
 
     def default_terms(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         """The NLL, a mixture of experts' load-balancing loss, and whatever else the model's own loss holds."""
@@ -222,6 +224,13 @@ class TokenFormat(ABC):
             return None, tokens
 
         return inside_forward(self.model, work)[1]
+
+
+def _labels_for(inputs: Mapping[str, Any], labels: Tensor) -> Tensor:
+    """The labels, with ignored ones in front for a prompt that they don't cover."""
+    tokens = next(inputs[name] for name in ("decoder_input_ids", "inputs_embeds", "input_ids") if name in inputs)
+    front = tokens.shape[1] - labels.shape[1]
+    return nn.functional.pad(labels, (front, 0), value=IGNORE_INDEX) if front else labels
 
 
 def _has_own_loss(model: nn.Module) -> bool:

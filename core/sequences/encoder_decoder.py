@@ -1,6 +1,6 @@
 """Batches for an encoder-decoder, whose source and target may have different vocabularies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -83,6 +83,10 @@ class EncoderDecoderFormat(TokenFormat):
                     source = inputs["input_ids"], inputs["attention_mask"]
                     inputs["encoder_outputs"] = self.encoder_cache(module.get_encoder(), *source)
         return model, inputs
+
+    def run_with_labels(self, model: nn.Module, batch: Batch) -> Any:
+        # What a probe computes mustn't be kept for training.
+        return TokenFormat.run_with_labels(replace(self, encoder_cache=None), model, batch)
 
     def generation_inputs(self, model: nn.Module, batch: Batch) -> ModelInputs:
         inputs = self.conditions(model, batch)

@@ -23,6 +23,7 @@ Answer = TypeVar("Answer")
 # A model may refuse a probe with an error of any type. One that comes this often in a row is such a refusal.
 _TRIES = 3
 HALF = (torch.bfloat16, torch.float16)
+_MODULE_STATE = frozenset(vars(nn.Module()))
 _CASTS = (Tensor.to, Tensor.type_as, Tensor.type, Tensor.new_tensor)
 
 
@@ -54,16 +55,19 @@ def probing(model: nn.Module, device: torch.device, with_hooks: bool = False) ->
 
 @contextmanager
 def _with_state_restored(module: nn.Module) -> Iterator[None]:
-    """A forward of the user's may count its calls or keep statistics, in eval mode too."""
+    """A forward of the user's may count its calls, keep statistics or stash a tensor, in eval mode too."""
     buffers = dict(module.named_buffers(recurse=False))
-    numbers = {name: each for name, each in vars(module).items() if type(each) in (int, float, bool)}
+    state = {name: each for name, each in vars(module).items() if name not in _MODULE_STATE}
     try:
         for name, buffer in buffers.items():
             setattr(module, name, buffer.clone())
+        vars(module).update({name: each.copy() for name, each in state.items() if type(each) in (list, dict, set)})
         yield
     finally:
-        for name, value in (buffers | numbers).items():
-            setattr(module, name, value)
+        for name, buffer in buffers.items():
+            setattr(module, name, buffer)
+        # An attribute that was None may have become a submodule or a parameter, which it must stay.
+        vars(module).update({name: each for name, each in state.items() if name in vars(module)})
 
 
 @contextmanager

@@ -22,6 +22,7 @@ LANGUAGE = [
     "causal_lm_prefixes",
     "causal_lm_step_term",
     "wrapped_lm",
+    "class_weighted_lm",
     "several_sets",
     "embeds",
     "embeds_slots",

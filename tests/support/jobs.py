@@ -200,6 +200,12 @@ def wrapped_lm(lm, **settings):
     return ts.CausalLMTrainer(model, args, **data(WORDS), processing_class=tiny.tokenizer(), loss=focal)
 
 
+def class_weighted_lm(lm, **settings):
+    model = wrappers.OwnLoss(lm(), weight=torch.linspace(0.2, 3, tiny.VOCAB))
+    args = arguments(ts.CausalLMArguments, train_sampling_strategy="sequential", **settings)
+    return ts.CausalLMTrainer(model, args, **data(token_rows()), processing_class=tiny.tokenizer())
+
+
 def preferences(lm, **settings):
     rows = [{"prompt": word, "chosen": " yes", "rejected": " " + WORDS[i - 1]} for i, word in enumerate(WORDS)]
 

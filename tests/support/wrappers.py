@@ -43,13 +43,17 @@ class Wrapper(nn.Module):
 
 
 class OwnLoss(nn.Module):
-    def __init__(self, lm=None):
+    def __init__(self, lm=None, **options):
         super().__init__()
-        self.lm = tiny.lm("gpt2") if lm is None else lm
+        self.lm, self.options = tiny.lm("gpt2") if lm is None else lm, options
 
     def forward(self, input_ids, attention_mask, labels=None):
         logits = self.lm(input_ids=input_ids, attention_mask=attention_mask).logits
-        return {"logits": logits} if labels is None else {"loss": shifted_loss(logits, labels), "logits": logits}
+        return (
+            {"logits": logits}
+            if labels is None
+            else {"loss": shifted_loss(logits, labels, **self.options), "logits": logits}
+        )
 
 
 class Subclass(LlamaForCausalLM):

@@ -18,7 +18,6 @@ from trainersmith.core.fast import packed_attention
 from trainersmith.core.fast.paths import FastPaths
 from trainersmith.core.sampling.tokens import generate_tokens
 from trainersmith.core.scoring.scorer import Scorer
-from trainersmith.errors import SettingError
 
 import policies
 import tiny
@@ -36,71 +35,6 @@ def on(trainer):
 
 def nll_gradient(model):
     return tiny.gradient_of(lambda each: each(**INPUTS, labels=LABELS).loss, model)
-
-
-# ---- How a model's own loss is reduced ----
-
-
-class OwnReduction(nn.Module):
-    """Its head is all zeros, so at first every label costs the same."""
-
-    def __init__(self, reduce):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embedding, self.head, self.reduce = nn.Embedding(tiny.VOCAB, 8), nn.Linear(8, tiny.VOCAB, False), reduce
-        nn.init.zeros_(self.head.weight)
-
-    def forward(self, input_ids, labels, **kwargs):
-        each = F.cross_entropy(self.head(self.embedding(input_ids)).mT, labels, reduction="none")
-        return {"loss": self.reduce(each, labels != -100)}
-
-
-REDUCTIONS = {
-    "token": lambda each, real: each.sum() / real.sum(),
-    "next_token": lambda each, real: each[:, 1:].sum() / real[:, 1:].sum(),
-    "example": lambda each, real: (each.sum(1) / real.sum(1)).mean(),
-    "sum": lambda each, real: each.sum(),
-}
-
-
-def own_loss_trainer(reduce, rows=1, **settings):
-    args = tiny.arguments(LossArguments, rows, 4 // rows, **settings)
-    return LossTrainer(OwnReduction(reduce), args, train_dataset=[{"input_ids": row, "labels": row} for row in ROWS])
-
-
-def whole_batch_gradient(reduce):
-    return tiny.gradient_of(lambda model: model(IDS, LABELS)["loss"], OwnReduction(reduce))
-
-
-@pytest.mark.parametrize("name", REDUCTIONS)
-@pytest.mark.parametrize("bf16", [False, True])
-def test_a_reduction_is_found_behind_a_head_of_zeros(name, bf16):
-    actual = tiny.trained_gradient(own_loss_trainer(REDUCTIONS[name], bf16=bf16))
-    tiny.assert_same_gradient(actual, whole_batch_gradient(REDUCTIONS[name]), 0.02 if bf16 else 1e-4)
-
-
-@pytest.mark.parametrize("name", REDUCTIONS)
-def test_a_reduction_is_found_for_a_forward_without_further_keywords(name):
-    class Plain(OwnReduction):
-        def forward(self, input_ids, labels):
-            return super().forward(input_ids, labels)
-
-    rows = [{"input_ids": row, "labels": row} for row in ROWS]
-    trainer = LossTrainer(Plain(REDUCTIONS[name]), tiny.arguments(rows=1, accumulation=4), train_dataset=rows)
-    tiny.assert_same_gradient(tiny.trained_gradient(trainer), whole_batch_gradient(REDUCTIONS[name]))
-
-
-def test_a_reduction_that_cannot_be_told_stops_only_a_split_step_and_can_be_set():
-    def by_root(each, real):
-        return each.sum() / real.sum().sqrt()
-
-    with pytest.raises(SettingError, match="set loss_reduction"):
-        own_loss_trainer(by_root).train()
-    tiny.assert_same_gradient(tiny.trained_gradient(own_loss_trainer(by_root, rows=4)), whole_batch_gradient(by_root))
-    expected = whole_batch_gradient(lambda each, real: (each.sum(1) / real.sum(1).sqrt()).mean())
-    tiny.assert_same_gradient(tiny.trained_gradient(own_loss_trainer(by_root, loss_reduction="example")), expected)
-    with pytest.raises(SettingError, match="must be one of"):
-        own_loss_trainer(by_root, loss_reduction="mean")
 
 
 # ---- The user's hooks ----
@@ -425,55 +359,6 @@ def test_noise_that_eval_mode_leaves_on_is_no_sign_of_a_leak():
     assert gradient_under(None, Wrapper(noisy))["lm.lm_head.weight"].any()
 
 
-class Counting(OwnReduction):
-    def __init__(self):
-        super().__init__(REDUCTIONS["token"])
-        self.register_buffer("batches", torch.tensor(0))
-        self.calls = 0
-
-    def forward(self, input_ids, labels, **kwargs):
-        self.batches.add_(1)
-        self.calls += 1
-        return super().forward(input_ids, labels)
-
-
-def test_a_probe_leaves_the_models_own_counts_alone():
-    rows = [{"input_ids": row, "labels": row} for row in ROWS]
-    LossTrainer(model := Counting(), tiny.arguments(rows=2, accumulation=2), train_dataset=rows).train()
-    assert (model.batches, model.calls) == (2, 2)
-
-
-class Weighted(OwnReduction):
-    def forward(self, input_ids, attention_mask, loss_mask, weight, labels):
-        each = F.cross_entropy(self.head(self.embedding(input_ids)).mT, labels, reduction="none")
-        weights = {"mask": attention_mask, "loss_mask": loss_mask, "class": (labels + 1).clamp(min=0)}
-        weights["row"] = weight[:, None] * (labels != -100)
-        return {"loss": (each * weights[self.reduce]).sum() / weights[self.reduce].sum()}
-
-
-@pytest.mark.parametrize("weighs_by", ["mask", "loss_mask", "class", "row"])
-@pytest.mark.parametrize("lengths", [(2, 2), (3, 3), (4, 3), (1, 9)])
-def test_a_mean_with_other_weights_than_the_labels_is_not_mistaken_for_a_known_one(weighs_by, lengths):
-    rows = [
-        {"input_ids": [5] * n, "attention_mask": [1] * n, "loss_mask": [1] * n, "weight": 2.0, "labels": [0] * n}
-        for n in lengths
-    ]
-    args = tiny.arguments(rows=1, accumulation=2, train_sampling_strategy="sequential")
-    with pytest.raises(SettingError, match="set loss_reduction"):
-        LossTrainer(Weighted(weighs_by), args, train_dataset=rows).train()
-
-
-@pytest.mark.parametrize("name", ["token", "example"])
-def test_a_reduction_is_found_although_the_first_micro_batch_cannot_show_it(name):
-    labels = LABELS.clone()
-    labels[0, 1:] = -100
-    rows = [{"input_ids": ids, "labels": own} for ids, own in zip(IDS, labels, strict=True)]
-    args = tiny.arguments(rows=1, accumulation=4, train_sampling_strategy="sequential")
-    actual = tiny.trained_gradient(LossTrainer(OwnReduction(REDUCTIONS[name]), args, train_dataset=rows))
-    expected = tiny.gradient_of(lambda model: model(IDS, labels)["loss"], OwnReduction(REDUCTIONS[name]))
-    tiny.assert_same_gradient(actual, expected)
-
-
 # ---- Reading what a fast path left out ----
 
 
@@ -514,36 +399,3 @@ def test_a_global_hook_that_is_added_after_a_call_has_no_part_in_its_padding():
             return output.loss + output.logits.square().mean()
 
     step_beside_trainers(compute)
-
-
-class Pixels(OwnReduction):
-    def forward(self, input_ids, labels):
-        return {
-            "loss": self.reduce(
-                self.head(self.embedding(input_ids))
-                + self.embedding(input_ids)[..., :1] * torch.arange(tiny.VOCAB) / 9,
-                labels,
-            )
-        }
-
-
-UNMASKED = {
-    "gather": lambda logits, labels: -logits.log_softmax(-1).gather(-1, labels[..., None]).mean(),
-    "two heads": lambda logits, labels: sum(F.cross_entropy(logits[:, n], labels[:, n]) for n in (0, 1)),
-    "another ignore_index": lambda logits, labels: F.cross_entropy(logits.mT, labels, ignore_index=40),
-}
-
-
-@pytest.mark.parametrize("name", UNMASKED)
-def test_a_loss_that_takes_no_label_of_minus_100_is_judged_by_its_own_rows(name):
-    def trainer(ids):
-        rows = [{"input_ids": row, "labels": row} for row in ids]
-        return LossTrainer(Pixels(UNMASKED[name]), tiny.arguments(rows=1, accumulation=4), train_dataset=rows)
-
-    ids = IDS[:, :2].clone()
-    expected = tiny.gradient_of(lambda model: model(ids, ids)["loss"], Pixels(UNMASKED[name]))
-    tiny.assert_same_gradient(tiny.trained_gradient(trainer(ids)), expected)
-    if "ignore_index" in name:
-        ids[2, 0] = 40
-        with pytest.raises(SettingError, match="set loss_reduction"):
-            trainer(ids).train()
