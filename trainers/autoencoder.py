@@ -49,7 +49,7 @@ from ..core.upstream.engine import unwrap
 from ..core.upstream.models import loaded_from
 from ..errors import SettingError
 from ..losses.base import Batch, LossesBySet
-from ..losses.term import Term, Terms
+from ..losses.term import Per, Term, Terms
 from ..models.autoencoders import Autoencoder, VariationalAutoencoder
 from ..models.boundary.randomness import seeded
 from .arguments import LossArguments
@@ -446,7 +446,16 @@ class AutoencoderTrainer(LossTrainer):
         return super()._given_loss()
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
-        return self._parts.default_terms(outputs, batch)
+        return self._parts.default_terms(outputs, batch, self._own_term)
+
+    def _own_loss_per(self, batch: Batch) -> Per:
+        return self._reduction.per or "example"
+
+    def _for_probe(self, batch: Batch) -> Batch:
+        return self._parts.for_probe(batch)
+
+    def _run_probe(self, model: nn.Module, rows: Batch) -> Any:
+        return self._parts.run(model, rows, has_own_terms=False)
 
     def _outputs_and_terms(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
         batch.update(self._parts.for_loss(batch))

@@ -89,8 +89,7 @@ class HookedTokenTrainer(LossTrainer):
             self._learn_reduction(batch)
             self._require_known_reduction()
             if self._reduction.per not in (None, "token", next_tokens):
-                term: Any = super()._default_terms({"loss": own}, batch)
-                return {"nll": Term(-outputs.log_probs, "token", 0), "model": term}
+                return {"nll": Term(-outputs.log_probs, "token", 0), "model": self._own_term({"loss": own}, batch)}
         return self._token_format.default_terms(outputs, batch)
 
     def _run_probe(self, model: nn.Module, rows: Batch) -> Any:

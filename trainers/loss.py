@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, SequenceFeatureExtractor, Trainer
+from transformers.trainer_pt_utils import LabelSmoother
 
 from ..core.batches import count_rows
 from ..core.checks.model import check_model as check_model
@@ -153,13 +154,7 @@ class LossTrainer(HookedEvaluationTrainer):
         return batch
 
     def _default_terms(self, outputs: Any, batch: Batch) -> Terms:
-        if (loss := own_loss(outputs)) is not None:
-            self._require_known_reduction()
-        if loss is not None and self._reduction.is_sum:
-            # Training adds up the whole step. Evaluation has no step, so there the figure is per row.
-            rows = 1 if self._ours.evaluation else (self._driver.step or Step([batch])).rows_in_all()
-            return loss.sum() / count_rows(batch) * rows
-        return own_term(self.model, outputs, batch, self._own_loss_per(batch), self.label_smoother, self.args.n_gpu)
+        return self._own_term(outputs, batch, self.label_smoother)
 
     def _outputs_and_terms(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Any, dict[str, Term]]:
         """Run the model and the loss. Either may change `batch`."""
@@ -337,6 +332,15 @@ class LossTrainer(HookedEvaluationTrainer):
 
     # ---- The model's own loss ----
 
+    def _own_term(self, outputs: Any, batch: Batch, smoother: LabelSmoother | None = None) -> Term:
+        if (loss := own_loss(outputs)) is not None:
+            self._require_known_reduction()
+        if loss is not None and self._reduction.is_sum:
+            # Training adds up the whole step. Evaluation has no step, so there the figure is per row.
+            rows = 1 if self._ours.evaluation else (self._driver.step or Step([batch])).rows_in_all()
+            return Term(loss.sum() / count_rows(batch) * rows)
+        return own_term(self.model, outputs, batch, self._own_loss_per(batch), smoother, self.args.n_gpu)
+
     @property
     def _reduction(self) -> OwnReduction:
         if (name := self._ours.set_name) not in self._ours.reductions:
@@ -350,9 +354,14 @@ class LossTrainer(HookedEvaluationTrainer):
         """Call the model on rows that aren't a real batch, which an override of `run_model` mustn't see."""
         return call_forward(model, rows)
 
+    def _for_probe(self, batch: Batch) -> Batch:
+        return batch
+
     def _learn_reduction(self, batch: Batch) -> None:
+        if self._reduction.is_learnt:
+            return
         step, model = self._driver.step if self._ours.evaluation is None else None, unwrap(self.model)
-        batches = [batch, *(step.batches if step else ())]
+        batches = list(map(self._for_probe, [batch, *(step.batches if step else ())]))
         self._reduction.learn(Probe(model, partial(self._run_probe, model), batches, self._takes_count(model)))
 
     def _require_known_reduction(self) -> None:

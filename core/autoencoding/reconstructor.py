@@ -1,6 +1,7 @@
 """One autoencoder under one loss: how it is called, and what its outputs mean."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,12 +25,13 @@ from ...losses.reconstruction import ElementwiseLoss
 from ...losses.term import Term
 from ...models.autoencoders.plain import OUTPUT_ACTIVATIONS, Autoencoder
 from ..model.forward import call_forward
-from ..objective.own_loss import own_loss, own_term
+from ..objective.own_loss import own_loss
 from ..objective.terms import SOLE_TERM
 from .dead_latents import sparse_autoencoders_in
 from .description import Description
 from .diffusers_models import diffusers_kind, run_with_codes, run_with_posterior
 from .inputs import ModelInputs, in_model_precision
+from .noise import without_noise
 from .outputs import OutputScale, WithPosterior, decode, has_reconstruction, logged_scalars, may_hold_posterior
 from .torch_modes import SigmoidWatch
 
@@ -69,6 +71,10 @@ class Reconstructor:
         )
         return {**batch, TARGET: target if patches is None else patches.target(target), DECODING: decoding}
 
+    def for_probe(self, batch: Batch) -> dict[str, Any]:
+        """The columns that the model gets, whether or not the batch has been through `for_loss` or the noise."""
+        return {name: value for name, value in self.for_loss(without_noise(batch)).items() if name != DECODING}
+
     def run(self, model: nn.Module, batch: Batch, has_own_terms: bool) -> Any:
         """Call `model` on the input, and on any other column that its `forward` accepts."""
         batch = {name: value for name, value in batch.items() if name != DECODING}
@@ -89,7 +95,7 @@ class Reconstructor:
             value = self.inputs.patches.assemble(value, batch)
         return value if activation is None else OUTPUT_ACTIVATIONS[activation](widened(value))
 
-    def default_terms(self, outputs: Any, batch: Batch) -> dict[str, Term]:
+    def default_terms(self, outputs: Any, batch: Batch, own_term: Callable[[Any, Batch], Term]) -> dict[str, Term]:
         """The model's own loss, or else the one that suits its outputs."""
         if own_loss(outputs) is None:
             if self._default_loss is None and may_hold_posterior(outputs):
@@ -109,8 +115,7 @@ class Reconstructor:
             )
         if has_reconstruction(outputs):
             reconstruction_and_target(outputs, batch)  # This names shapes that the model's own loss would broadcast.
-        term = own_term(self.module, outputs, batch, "example", replicas=self.settings.n_gpu)
-        return {SOLE_TERM: term, **logged_scalars(outputs)}
+        return {SOLE_TERM: own_term(outputs, batch), **logged_scalars(outputs)}
 
     def _run_checking_sigmoid(self, model: nn.Module, batch: Batch) -> Any:
         with SigmoidWatch() as sigmoids:

@@ -26,7 +26,7 @@ from ..model.forward import own_module
 from ..model.stock import has_users_forward
 from .label_use import LabelUse, LabelWeights
 from .own_loss import has_token_labels, own_count, own_loss
-from .row_pairs import Pair, has_separate_rows, joined, made_up_pairs, real_pairs
+from .row_pairs import Pair, beside_lighter_copy, has_separate_rows, joined, made_up_pairs, real_pairs
 from .step import denominator, next_tokens
 
 REDUCTIONS: dict[str, Per] = {"token": "token", "next_token": next_tokens, "example": "example", "sum": "example"}
@@ -53,22 +53,26 @@ class OwnReduction:
     """
 
     def __init__(self, setting: str | None) -> None:
-        self._setting = self._found = setting
+        self._setting = setting
+        self._found: str | None = None
         self.per = None if setting is None else REDUCTIONS.get(setting, setting)
 
     @property
+    def is_learnt(self) -> bool:
+        return self._found is not None
+
+    @property
     def is_sum(self) -> bool:
-        return self._found == "sum"
+        return "sum" in (self._setting, self._found)
 
     def learn(self, probe: "Probe") -> None:
-        """Every process must call this for each batch."""
+        """Every process must call this for each batch, until `is_learnt`."""
         if self._setting not in (None, *REDUCTIONS, *probe.batches[0]):
             raise SettingError(
                 f"loss_reduction is {self._setting!r}, but must be one of {tuple(REDUCTIONS)} or a column of the "
                 f"batch: {', '.join(map(repr, probe.batches[0]))}."
             )
-        if self._found is None:
-            self._found, self.per = probe.finding()
+        self._found, self.per = probe.finding() if self._setting is None else (self._setting, self.per)
 
     def require_known(self, model: nn.Module) -> None:
         """For a batch that is only a part of a training step, so that the gradient depends on the answer."""
@@ -147,7 +151,7 @@ class Probe:
         scale = self._scale(rows, once)
         weights = LabelWeights(self.use.ignored, self.use.classes)
         real = [] if is_stock else self._measured(real_pairs(self.batches, _REAL_PAIRS, weights.ignored))
-        made_up = self._made_up(weights) if self.has_labels else []
+        made_up = self._made_up(weights) if self.has_labels else self._measured([beside_lighter_copy(row)])
         candidates = self._candidates(weights, len(made_up) == 2)
         found = _judged(real + made_up, candidates)
         if found is None:

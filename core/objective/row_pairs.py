@@ -112,6 +112,18 @@ def made_up_pairs(batches: Sequence[Batch], weights: LabelWeights) -> list[Pair]
     return [(first, with_labels(fewer, None)), (first, with_labels(max(fewer, 1), heavy) | changed)]
 
 
+def beside_lighter_copy(row: Batch) -> Pair:
+    """For rows without labels, whose masks may hide nothing until a longer row shares their batch."""
+
+    def lighter(name: str, column: Any) -> Any:
+        if not isinstance(column, Tensor) or column.ndim < 2 or not ("mask" in name or column.dtype == torch.bool):
+            return column
+        counts = (column != 0).flatten().cumsum(0).view_as(column)
+        return column.masked_fill(2 * counts > counts.max() + 1, 0)
+
+    return row, {name: lighter(name, column) for name, column in row.items()}
+
+
 def _with_most_labels(batches: Sequence[Batch], weights: LabelWeights) -> Batch:
     def best(batch: Batch) -> tuple[int, int]:
         real = LabelWeights(weights.ignored)({"labels": on_host(batch["labels"])})

@@ -6,7 +6,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from trainersmith import CausalLMTrainer, EncoderDecoderArguments, EncoderDecoderTrainer, LossArguments, LossTrainer
+from trainersmith import (
+    AutoencoderArguments,
+    AutoencoderTrainer,
+    CausalLMTrainer,
+    EncoderDecoderArguments,
+    EncoderDecoderTrainer,
+    LossArguments,
+    LossTrainer,
+)
 from trainersmith.errors import SettingError
 
 import tiny
@@ -342,4 +350,41 @@ def test_each_data_set_has_its_own_reduction():
     data = {name: by_row_trainer(loss, labels).train_dataset for name, labels in sets.items()}
     trainer = LossTrainer(ByRow(loss), tiny.arguments(rows=2, accumulation=3), train_dataset=data)
     expected = tiny.gradient_of(lambda model: sum(model(X, y, None)["loss"] for y in sets.values()), ByRow(loss))
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
+# ---- An autoencoder's ----
+
+
+class Reconstructing(ByRow):
+    def forward(self, x, target, attention_mask=None):
+        reconstruction = self.linear(x)[..., :4]
+        return {"loss": self.loss((reconstruction - target).square(), attention_mask), "reconstruction": reconstruction}
+
+
+def autoencoder_trainer(reduce, rows, noise=None, **settings):
+    args = tiny.arguments(AutoencoderArguments, 1, len(rows), false_alarm_rate=0, **settings)
+    data = [{"x": row} for row in rows]
+    return AutoencoderTrainer(Reconstructing(reduce), args, train_dataset=data, eval_dataset=data, noise=noise)
+
+
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
+@pytest.mark.parametrize("noise", [None, torch.cos])
+def test_an_autoencoders_own_mean_or_sum_is_that_of_the_whole_step(reduce, noise):
+    def loss(errors, _):
+        return reduce(errors)
+
+    expected = tiny.gradient_of(lambda model: model(noise(X) if noise else X, X)["loss"], Reconstructing(loss))
+    tiny.assert_same_gradient(tiny.trained_gradient(autoencoder_trainer(loss, X, noise)), expected)
+
+
+def test_a_masked_mean_is_noticed_in_batches_of_one_row_that_have_no_padding():
+    def masked(errors, mask):
+        return errors[mask.bool()].mean()
+
+    rows = X[:2], X[2:]
+    with pytest.raises(SettingError, match="set loss_reduction"):
+        autoencoder_trainer(masked, rows, input_type="sequence").train()
+    trainer = autoencoder_trainer(masked, rows, input_type="sequence", loss_reduction="attention_mask")
+    expected = tiny.gradient_of(lambda model: model(X, X, torch.ones(6))["loss"], Reconstructing(masked))
     tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
