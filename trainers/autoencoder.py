@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,27 +17,25 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from ..collators.autoencoder import AutoencoderCollator
 from ..collators.images import as_processor
-from ..core.autoencoding.activations import ActivationDataset, TokenOrder
+from ..core.autoencoding.activations import ActivationDataset, TokenOrder, loader_settings, move_language_models
 from ..core.autoencoding.anomalies import report, row_ids, with_labels
 from ..core.autoencoding.dead_latents import IdleStepCounter
 from ..core.autoencoding.description import load_processor
-from ..core.autoencoding.evaluation import ReconstructionEvaluation, for_rows, with_time_last
-from ..core.autoencoding.held_out import Split
+from ..core.autoencoding.evaluation import ReconstructionEvaluation
+from ..core.autoencoding.fitting import Fitting
 from ..core.autoencoding.inference import Inference
-from ..core.autoencoding.input_scale import fit_input_scale, restore_input_scales
+from ..core.autoencoding.input_scale import restore_input_scales
 from ..core.autoencoding.inputs import fitted_collator
-from ..core.autoencoding.interpreting import loss_recovered, top_examples
-from ..core.autoencoding.learning import kl_weight_for, warn_if_nothing_learnt
+from ..core.autoencoding.interpreting import top_examples
 from ..core.autoencoding.noise import Noise, awaiting_noise, noise_function, with_noise
 from ..core.autoencoding.pictures import Picture, pixel_scale
 from ..core.autoencoding.reconstructor import Reconstructor
-from ..core.autoencoding.rows import ColumnBatches, in_batches, is_indexable, spread
+from ..core.autoencoding.rows import first_of, in_batches
 from ..core.autoencoding.run import Run
 from ..core.autoencoding.score_plot import plot_scores
-from ..core.autoencoding.stopping import ROWS_TO_MEASURE, StopAtPlateau
+from ..core.autoencoding.stopping import StopAtPlateau
 from ..core.autoencoding.tables import is_table
 from ..core.autoencoding.time_order import with_places
-from ..core.autoencoding.windows import Windows
 from ..core.loading.frames import as_rows
 from ..core.loading.repeats import rows_in_all
 from ..core.model.forward import own_module
@@ -175,7 +173,7 @@ class AutoencoderTrainer(LossTrainer):
         `row` and the token's `position` in it. `data` is by default the evaluation set, or else the training set.
         """
         if data is None:
-            data = self._first_train_dataset if self.eval_dataset is None else self._first_eval_dataset
+            data = first_of(self.train_dataset if self.eval_dataset is None else self.eval_dataset)
         return top_examples(data, self._inference(data), latent, count)
 
     def sample(
@@ -193,7 +191,7 @@ class AutoencoderTrainer(LossTrainer):
             conditions: The decoder's further arguments by name, each one value or a value for each sample.
         """
         if data is None and not isinstance(self._parts.module, VariationalAutoencoder):
-            data = self._first_eval_dataset if self.train_dataset is None else self._first_train_dataset
+            data = first_of(self.eval_dataset if self.train_dataset is None else self.train_dataset)
         inference = self._inference(data)
         drawn = inference.sample(num_samples, self._examples(data), seed, conditions or {})
         return self._ours.run.in_data_units(
@@ -235,10 +233,8 @@ class AutoencoderTrainer(LossTrainer):
         module, run = own_module(self.model), self._ours.run
         key = module, self._given_loss(), self._settings.output_activation, run, run.description.kl_weight
         if self._ours.known_parts is None or self._ours.known_parts[0] != key:
-            self._ours.known_parts = (
-                key,
-                Reconstructor(module, self._given_loss(), run.settings(self._settings), run.description),
-            )
+            parts = Reconstructor(module, self._given_loss(), run.settings(self._settings), run.description)
+            self._ours.known_parts = key, parts
         return self._ours.known_parts[1]
 
     # ---- What a run knows about its data ----
@@ -247,7 +243,7 @@ class AutoencoderTrainer(LossTrainer):
         """As in `Trainer`, with all that is needed to use the model again: columns, scaling, sizes and threshold."""
         self._meet(None)
         if self.is_in_train:
-            self._fit_threshold()
+            self._fitting.fit_threshold()
         super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save:
             folder = Path(output_dir or str(self.args.output_dir))
@@ -269,59 +265,21 @@ class AutoencoderTrainer(LossTrainer):
             self.processing_class = load_processor(self._ours.run.description.processor, folder)
         self._fit_collator()
 
-    def _before_run(self, resumed_from: Path | None) -> None:
-        if resumed_from is not None:
-            self._open(resumed_from)
-        else:
-            self._ours.run.description.held_out_errors = {}
-        split, held = self._held_out()  # Labels that are unclear stop the run now, and not at its first checkpoint.
-        self._prepare_defaults()
-        if self._settings.patience_steps:
-            self._stop_at_plateau(self._settings.patience_steps, split.trained if held is None else held)
-
-    def _prepare_defaults(self) -> None:
-        """Fit a new model's default KL weight, or its scale, to the training rows."""
-        self._meet(None)
-        module, run = self._parts.module, self._ours.run
-        if run.is_new and isinstance(module, VariationalAutoencoder) and not self._has_own_terms():
-            weight = kl_weight_for(self._inference(), self._normal_examples, module.config.samples_per_latent)
-            run.description.kl_weight = weight
-        has_activations = isinstance(self._first_train_dataset, ActivationDataset)
-        for model in self._parts.sparse_parts if run.is_new else ():
-            if model.config.input_scale is None and (has_activations or model.config.activation != "top_k"):
-                fit_input_scale(model, self._inference(), self._normal_examples)
-                self._ours.known_parts = None
-
-    def _stop_at_plateau(self, patience: int, rows: Any) -> None:
-        if self.eval_dataset is None and not is_indexable(self._first_train_dataset):
-            raise SettingError("No row of a stream can be held out, so `patience_steps` needs an `eval_dataset`.")
-        rows = spread(rows, ROWS_TO_MEASURE) if is_indexable(rows) else rows
-
-        def measure() -> float:
-            return self._inference().usual_error(rows, self._ours.noise, ROWS_TO_MEASURE)
-
-        self.pop_callback(StopAtPlateau)  # A run starts again when its batch size is lowered.
-        self.add_callback(stopping := StopAtPlateau(patience, measure, self._ours.run.description.held_out_errors))
-        if stopping.stopped_at is not None:  # The checkpoint is that of a run that had ended.
-            self._ours.setting_up.enter_context(temporarily(self.args, max_steps=stopping.stopped_at))
-
     def _meet(self, rows: Any) -> None:
-        for each in (self._first_train_dataset, rows) if self.args.device.type != "cpu" else ():
-            if isinstance(each, ActivationDataset) and all(p.device.type == "cpu" for p in each.model.parameters()):
-                each.model.to(self.args.device)
+        move_language_models([first_of(self.train_dataset), rows], self.args.device)
         # A collator of the user's own gets the rows as they are.
         is_ours = isinstance(self.data_collator, AutoencoderCollator)
-        if is_ours and self._ours.run.meet(self._first_train_dataset, rows, self._parts):
+        if is_ours and self._ours.run.meet(first_of(self.train_dataset), rows, self._parts):
             self._fit_collator()
 
     def _fit_collator(self) -> None:
         self._ours.known_parts = None
-        parts, processor = self._parts, self.processing_class
+        parts, processor, table = self._parts, self.processing_class, self._ours.run.table
         if isinstance(collator := self.data_collator, AutoencoderCollator):
-            self.data_collator = fitted_collator(
-                collator, parts.module, parts.settings, processor, self._ours.run.table
-            )
+            self.data_collator = fitted_collator(collator, parts.module, parts.settings, processor, table)
         self._ours.pixels = pixel_scale(self.data_collator, parts.settings, processor)
+
+    # ---- Before and after training ----
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`. Then it fits the anomaly threshold, and warns if the model has learnt nothing."""
@@ -329,65 +287,47 @@ class AutoencoderTrainer(LossTrainer):
             output = super().train(*args, **kwargs)
         finally:
             self.pop_callback(StopAtPlateau)
-        self._fit_threshold()
+        self._fitting.fit_threshold()
         if self._settings.run_checks:
-            warn_if_nothing_learnt(self._inference(), self._normal_examples)
+            self._fitting.check_learning()
         return output
 
-    def _fit_threshold(self) -> None:
-        split, held = self._held_out()
-        self._ours.run.fit_threshold(self._inference(), held, split)
+    def _before_run(self, resumed_from: Path | None) -> None:
+        if resumed_from is not None:
+            self._open(resumed_from)
+        else:
+            self._ours.run.description.held_out_errors = {}
+        self.pop_callback(StopAtPlateau)  # A run starts again when its batch size is lowered.
+        if stopping := self._fitting.stopping(self._ours.noise):
+            self.add_callback(stopping)
+            if stopping.stopped_at is not None:  # The checkpoint is that of a run that had ended.
+                self._ours.setting_up.enter_context(temporarily(self.args, max_steps=stopping.stopped_at))
+        self._prepare_defaults()
 
-    def _held_out(self) -> tuple[Split, Any]:
+    def _prepare_defaults(self) -> None:
+        self._fitting.fit_defaults(self._has_own_terms())
+        self._ours.known_parts = None  # The default loss follows the model's scale.
+
+    @property
+    def _fitting(self) -> Fitting:
         self._meet(None)
-        split = self._split(self._first_train_dataset)
-        return split, self._ours.run.held_out(split, self._first_eval_dataset, self._parts)
-
-    def _split(self, rows: Any) -> Split:
-        is_first = self._ours.set_name is None or rows is self._first_train_dataset
-        return self._ours.run.split(rows, self._parts, self._members, self.eval_dataset is None and is_first)
-
-    @property
-    def _normal_examples(self) -> Any:
-        if isinstance(rows := self._first_train_dataset, ActivationDataset):
-            return rows._sample
-        return self._examples(self._ours.run.normal_rows(self._first_train_dataset, self._parts))
-
-    @property
-    def _first_train_dataset(self) -> Any:
-        return next(iter(self.train_dataset.values())) if isinstance(self.train_dataset, dict) else self.train_dataset
-
-    @property
-    def _first_eval_dataset(self) -> Any:
-        return next(iter(self.eval_dataset.values())) if isinstance(self.eval_dataset, dict) else self.eval_dataset
+        rows = first_of(self.train_dataset), first_of(self.eval_dataset)
+        return Fitting(self._ours.run, self._parts, self._inference, *rows, self._members)
 
     # ---- Data ----
 
     def get_train_dataloader(self) -> Any:
-        with self._loading(self.train_dataset):
+        with temporarily(self.args, **loader_settings(self.train_dataset)):
             return super().get_train_dataloader()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        with self._loading(self.eval_dataset if isinstance(eval_dataset, str | None) else eval_dataset):
+        data = self.eval_dataset if isinstance(eval_dataset, str | None) else eval_dataset
+        with temporarily(self.args, **loader_settings(data)):
             return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        with self._loading(test_dataset):
+        with temporarily(self.args, **loader_settings(test_dataset)):
             return super().get_test_dataloader(test_dataset)
-
-    def _loading(self, data: Any) -> AbstractContextManager[None]:
-        """Activations shuffle themselves, and each worker of a loader would run the language model on all of them."""
-        if not any(
-            isinstance(each, ActivationDataset) for each in (data.values() if isinstance(data, dict) else [data])
-        ):
-            return nullcontext()
-        alone = {
-            "dataloader_num_workers": 0,
-            "dataloader_persistent_workers": False,
-            "dataloader_prefetch_factor": None,
-        }
-        order = {} if isinstance(data, dict) else {"train_sampling_strategy": "sequential"}
-        return temporarily(self.args, **alone, **order)
 
     def _default_collator(self) -> Collator:
         return AutoencoderCollator()
@@ -401,7 +341,9 @@ class AutoencoderTrainer(LossTrainer):
                 return dataset  # Beside other sets it is read as a stream.
             shared = rows_in_all(self.accelerator, self._loader_batch_size(True)) if self.args.world_size > 1 else 1
             return TokenOrder(dataset, self.args.seed if self.args.data_seed is None else self.args.data_seed, shared)
-        return self._split(dataset).trained if training else self._examples(dataset)
+        return (
+            self._fitting.split(dataset, self._ours.set_name is None).trained if training else self._examples(dataset)
+        )
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
         cache_bytes = int(self._settings.decoded_cache_mb * 2**20) if training else 0
@@ -414,11 +356,8 @@ class AutoencoderTrainer(LossTrainer):
         if self.args.remove_unused_columns and not self._reads_all_columns():
             # A `compute_loss` written for `Trainer` calls `model(**inputs)`.
             narrow = inputs.only_arguments(batch, self.label_names)
-            batch = (
-                narrow
-                if self._ours.evaluation is None
-                else with_labels(narrow, batch, self._parts.settings.label_names)
-            )
+            labels = self._parts.settings.label_names
+            batch = narrow if self._ours.evaluation is None else with_labels(narrow, batch, labels)
         return batch if self._ours.noise is None else awaiting_noise(batch)
 
     def _hands_over_collated(self) -> bool:
@@ -475,7 +414,7 @@ class AutoencoderTrainer(LossTrainer):
     ) -> dict[str, float]:
         """As in `Trainer`, but seeded, and with the built-in metrics and a picture."""
         if self.is_in_train and self._parts.settings.normal_label is not None:
-            self._fit_threshold()  # Precision and recall need the threshold of the model as it is now.
+            self._fitting.fit_threshold()  # Precision and recall need the threshold of the model as it is now.
         # Building a loader draws from the global generator too, so the seed goes around all of it.
         with seeded(self.args.seed, self.args.device):
             metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
@@ -496,7 +435,8 @@ class AutoencoderTrainer(LossTrainer):
             output = super().predict(test_dataset, ignore_keys, metric_key_prefix)
         if self._parts.settings.window:
             self._plot_scores(test_dataset, self.detect_anomalies(test_dataset))
-        return with_time_last(output) if self._ours.last_evaluation.has_signals else output
+        evaluation: ReconstructionEvaluation = self._ours.last_evaluation
+        return evaluation.as_predicted(output)
 
     def _plot_scores(self, data: Any, found: pd.DataFrame) -> None:
         if (settings := self._parts.settings).window and self.is_world_process_zero():
@@ -504,18 +444,10 @@ class AutoencoderTrainer(LossTrainer):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         output = super().evaluation_loop(dataloader, *args, **kwargs)
-        rows = getattr(dataloader, "dataset", None)
-        rows = rows.dataset if isinstance(rows, ColumnBatches) else rows
-        request, uses_average = self._ours.last_evaluation.request, self._settings.eval_with_ema
-        if not isinstance(rows, Windows | TokenOrder):
-            return output
-        with self._companions.averaged(unwrap(self.model), self.optimizer) if uses_average else nullcontext():
-            if isinstance(rows, Windows):
-                output = for_rows(output, rows, self._inference(), self._ours.run, request)
-            elif not (request.is_prediction or self.args.prediction_loss_only):
-                figures = loss_recovered(rows, self._inference(), self._is_sharded).items()
-                output.metrics.update({f"{request.prefix}_{name}": value for name, value in figures})  # type: ignore[union-attr]
-        return output
+        averaged = partial(self._companions.averaged, unwrap(self.model), self.optimizer)
+        weights = averaged if self._settings.eval_with_ema else nullcontext
+        evaluation: ReconstructionEvaluation = self._ours.last_evaluation
+        return evaluation.completed(output, getattr(dataloader, "dataset", None), weights, self._is_sharded)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """As in `Trainer`, with the reconstructions as predictions and the targets as labels."""
@@ -532,11 +464,8 @@ class AutoencoderTrainer(LossTrainer):
     def _new_evaluation(self, request: Request) -> Evaluation:
         draws = not request.is_prediction and self.is_world_process_zero()
         self._ours.picture = Picture(self._settings.num_pictured if draws else 0, request.prefix)
-        detects = self._ours.run.table is not None or self._parts.settings.normal_label is not None
-        inference, run, settings = self._inference(), self._ours.run, self._parts.settings
-        score = (lambda batch: run.judged(inference.score_batch(batch), settings)) if detects else None
-        self._ours.last_evaluation = ReconstructionEvaluation(
-            request, self._parts, self._ours.pixels, self._ours.picture, score
+        evaluation = ReconstructionEvaluation(
+            request, self._inference(), self._ours.run, self._ours.pixels, self._ours.picture
         )
-        evaluation: Evaluation = self._ours.last_evaluation
+        self._ours.last_evaluation = evaluation
         return evaluation

@@ -199,6 +199,21 @@ class TokenOrder(ReadsColumns):
         return np.random.default_rng([self.source.seed % 2**32, (self._seed or 0) % 2**32, self._epoch, use])
 
 
+def loader_settings(data: Any) -> dict[str, Any]:
+    """Activations shuffle themselves, and each worker of a loader would run the language model on all of them."""
+    if not any(isinstance(each, ActivationDataset) for each in (data.values() if isinstance(data, dict) else [data])):
+        return {}
+    alone = {"dataloader_num_workers": 0, "dataloader_persistent_workers": False, "dataloader_prefetch_factor": None}
+    return alone if isinstance(data, dict) else {**alone, "train_sampling_strategy": "sequential"}
+
+
+def move_language_models(sets: Iterable[Any], device: torch.device) -> None:
+    """A language model that the user has left on the CPU follows the autoencoder."""
+    for each in sets if device.type != "cpu" else ():
+        if isinstance(each, ActivationDataset) and all(p.device.type == "cpu" for p in each.model.parameters()):
+            each.model.to(device)
+
+
 def _indexable(texts: Any) -> Any:
     if isinstance(texts, str | Mapping | IterableDataset | datasets.IterableDataset):
         raise DataError(

@@ -1,7 +1,7 @@
 """The evaluation of an autoencoder: its errors, its latents and a picture."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -16,14 +16,16 @@ from ...metrics.autoencoding import image_sums, sparsity_sums, summarise
 from ...metrics.tally import Sums
 from ..model.engines import inside_forward
 from ..objective.evaluation import Evaluation, Request
+from .activations import TokenOrder
 from .anomalies import KEPT_LABELS, Scores, labels_in_table, labels_of, ranking_figures
 from .inference import Inference
 from .inputs import is_signal
+from .interpreting import loss_recovered
 from .measuring import bound_sums, latent_sums, reconstruction_sums, unpadded
 from .noise import without_noise
 from .outputs import has_reconstruction, recording
 from .pictures import Picture, PixelScale
-from .reconstructor import Reconstructor
+from .rows import ColumnBatches
 from .run import Run
 from .windows import Windows
 
@@ -33,29 +35,26 @@ class ReconstructionEvaluation(Evaluation):
 
     Args:
         pixels: None where the inputs can't be images.
-        score: Gives a batch's anomaly scores. None where labels aren't known to mark anomalies.
     """
 
     def __init__(
-        self,
-        request: Request,
-        parts: Reconstructor,
-        pixels: PixelScale | None,
-        picture: Picture,
-        score: Callable[[Batch], Scores] | None,
+        self, request: Request, inference: Inference, run: Run, pixels: PixelScale | None, picture: Picture
     ) -> None:
         super().__init__(request)
-        self._parts, self._picture, self._score, self._scores = parts, picture, score, Scores()
+        parts = inference.parts
+        self._parts, self._inference, self._run, self._picture = parts, inference, run, picture
+        # Otherwise the labels aren't known to mark anomalies.
+        self._detects, self._scores = run.table is not None or parts.settings.normal_label is not None, Scores()
         # Normalised patches have no black or white.
         self._pixels = None if parts.inputs.patches and parts.inputs.patches.normalizes else pixels
-        self.has_signals = False
+        self._has_signals = False
         self._sparse_calls: list[tuple[Any, Any]] = []
 
     def begin_batch(self, batch: Batch, counts: bool) -> Batch:
-        self.has_signals = is_signal(batch)
-        if self._score is not None and labels_of(batch, self._parts.settings.label_names) is not None:
+        self._has_signals = is_signal(batch)
+        if self._detects and labels_of(batch, self._parts.settings.label_names) is not None:
             # This takes a pass of its own, because a score includes neither the noise nor a posterior's draw.
-            scores = self._score(without_noise(batch))
+            scores = self._run.judged(self._inference.score_batch(without_noise(batch)), self._parts.settings)
             self._scores.add(Scores(scores.values, scores.labels) if counts else Scores())
         return super().begin_batch({name: value for name, value in batch.items() if name != KEPT_LABELS}, counts)
 
@@ -70,7 +69,7 @@ class ReconstructionEvaluation(Evaluation):
 
     def figures(self, upstream: Mapping[str, float]) -> dict[str, float]:
         scores = Scores()
-        for theirs in gather_object([self._scores]) if self._score else ():
+        for theirs in gather_object([self._scores]) if self._detects else ():
             scores.add(theirs)
         ranking = ranking_figures(scores, self._parts.settings.normal_label) if scores.values else {}
         return self._prefixed(ranking) | super().figures(upstream)
@@ -103,6 +102,31 @@ class ReconstructionEvaluation(Evaluation):
         reconstruction, target = reconstruction_and_target(outputs, self._parts.for_loss(batch))
         return unpadded(reconstruction, batch).contiguous(), unpadded(target, batch).contiguous()
 
+    def completed(
+        self, output: EvalLoopOutput, rows: Any, weights: Callable[[], AbstractContextManager[Any]], is_sharded: bool
+    ) -> EvalLoopOutput:
+        """The loop's `output`, with what takes all the `rows` at once: a series' results, or the loss recovered.
+
+        Within `weights`, the model is the one that the loop evaluated.
+        """
+        rows = rows.dataset if isinstance(rows, ColumnBatches) else rows
+        if isinstance(rows, Windows):
+            with weights():
+                return self._for_rows(output, rows)
+        if not isinstance(rows, TokenOrder) or self.request.is_prediction or self._parts.settings.prediction_loss_only:
+            return output
+        with weights():
+            figures = self._prefixed(loss_recovered(rows, self._inference, is_sharded))
+        return output._replace(metrics=(output.metrics or {}) | figures)
+
+    def as_predicted(self, output: PredictionOutput) -> PredictionOutput:
+        """Predicted signals as `(rows, channels, time)` again."""
+        if not self._has_signals:
+            return output
+        return output._replace(
+            predictions=_with_time_last(output.predictions), label_ids=_with_time_last(output.label_ids)
+        )
+
     def _sums(self, outputs: Any, batch: Batch) -> Sums:
         parts, pixels = self._parts, self._pixels
         reconstruction, target = reconstruction_and_target(outputs, batch)
@@ -126,31 +150,26 @@ class ReconstructionEvaluation(Evaluation):
             self._picture.add(lines)
         return sums
 
+    def _for_rows(self, output: EvalLoopOutput, windows: Windows) -> EvalLoopOutput:
+        """An evaluation of windows, with the figures and predictions of the table's rows."""
+        inference, settings, figures = self._inference, self._parts.settings, {}
+        if labels_in_table(windows.source, settings.label_names) is not None:
+            scores = self._run.judged(inference.scores(inference.errors(windows)), settings)
+            figures = self._prefixed(ranking_figures(scores, settings.normal_label))
 
-def for_rows(output: EvalLoopOutput, windows: Windows, inference: Inference, run: Run, request: Request) -> Any:
-    """An evaluation of windows, with the figures and predictions of the table's rows."""
-    settings, figures = inference.parts.settings, {}
-    if labels_in_table(windows.source, settings.label_names) is not None:
-        scores = run.judged(inference.scores(inference.errors(windows)), settings)
-        ranking = ranking_figures(scores, settings.normal_label)
-        figures = {f"{request.prefix}_{name}": value for name, value in ranking.items()}
+        def by_row(values: Any) -> Any:
+            if values is None or not self.request.is_prediction:
+                return values
+            batches = values if isinstance(values, list) else [values]
+            return windows.by_row(map(inference.time_first, batches)).astype(batches[0].dtype)
 
-    def by_row(values: Any) -> Any:
-        if values is None or not request.is_prediction:
-            return values
-        batches = values if isinstance(values, list) else [values]
-        return windows.by_row(map(inference.time_first, batches)).astype(batches[0].dtype)
-
-    metrics = figures | (output.metrics or {})
-    return output._replace(predictions=by_row(output.predictions), label_ids=by_row(output.label_ids), metrics=metrics)
+        metrics = figures | (output.metrics or {})
+        return output._replace(
+            predictions=by_row(output.predictions), label_ids=by_row(output.label_ids), metrics=metrics
+        )
 
 
-def with_time_last(output: PredictionOutput) -> PredictionOutput:
-    """Predicted signals as `(rows, channels, time)` again."""
-
-    def turned(values: Any) -> Any:
-        if isinstance(values, list):
-            return [turned(each) for each in values]
-        return values.swapaxes(1, 2) if getattr(values, "ndim", None) == 3 else values
-
-    return output._replace(predictions=turned(output.predictions), label_ids=turned(output.label_ids))
+def _with_time_last(values: Any) -> Any:
+    if isinstance(values, list):
+        return [_with_time_last(each) for each in values]
+    return values.swapaxes(1, 2) if getattr(values, "ndim", None) == 3 else values

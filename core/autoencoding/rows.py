@@ -167,6 +167,11 @@ class CachedRows(ColumnBatches):
         return {name: collate_column(name, list(each), dtype=self._collator.dtype) for name, each in columns.items()}
 
 
+def first_of(data: Any) -> Any:
+    """A data set, or the first of a dict of them."""
+    return next(iter(data.values())) if isinstance(data, dict) else data
+
+
 def is_indexable(dataset: Any) -> bool:
     """Whether any row can be read, without using up a stream."""
     is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
