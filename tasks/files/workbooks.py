@@ -3,6 +3,7 @@
 import re
 import zipfile
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -22,10 +23,11 @@ _FILLED_CELL = re.compile(rb"""<(?:\w+:)?c\s[^<>]*?\br=["']([A-Z]{1,3})(\d{1,9})
 def read_workbook(path: Path, options: ReadOptions) -> pa.Table:
     _check_size(path)
     with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-        filled = [x for x in book.sheet_names if [x] == book.sheet_names or book.get_sheet_by_name(x).height]
+        get_sheet = partial(book.get_sheet_by_name, load_merged_cells=False)
+        filled = [x for x in book.sheet_names if [x] == book.sheet_names or get_sheet(x).height]
         if len(chosen := [name for name in filled if options.field in (None, name)]) != 1:
             raise DataError(f"{path} has rows on the sheets {filled}. Choose one with `field`.")
-        sheet, mark = book.get_sheet_by_name(chosen[0]).to_python(skip_empty_area=False), options.decimal or "."
+        sheet, mark = get_sheet(chosen[0]).to_python(skip_empty_area=False), options.decimal or "."
     # Excel stores every number as a float, and a class or an id would otherwise read `1.0`.
     rows = ([str(x).removesuffix(".0").replace(".", mark) if type(x) is float else str(x) for x in r] for r in sheet)
     table, places = table_of(islice(enumerate(rows, 1), (options.header_line or 1) - 1, None), path, options)
