@@ -259,8 +259,7 @@ class AutoencoderTrainer(LossTrainer):
 
     def _open(self, folder: Path | None) -> None:
         self._ours.run = Run(folder)
-        if folder is not None:
-            restore_input_scales(own_module(self.model), folder, self._ours.run.description)
+        restore_input_scales(own_module(self.model), self._ours.run.description)
         if folder is not None and self.processing_class is None:
             self.processing_class = load_processor(self._ours.run.description.processor, folder)
         self._fit_collator()

@@ -65,7 +65,7 @@ class ActivationDataset(IterableDataset[Tensor]):
                 raise SettingError(f"`{name}` is {value!r}, but must be a whole number, {least} or more.")
         self.model, self.texts, self.tokenizer = model, _indexable(texts), tokenizer
         self.buffer_size, self.seed = buffer_size, seed
-        self._tap, self._epoch = LayerTap(model, layer), 0
+        self._tap, self._epoch, self._padding = LayerTap(model, layer), 0, _padding_id(tokenizer)
 
         chunks = (range(len(self.texts))[first : first + _AT_A_TIME] for first in range(0, len(self.texts), _AT_A_TIME))
         lengths = np.fromiter((len(ids) for chunk in chunks for ids in self._token_ids(chunk)), np.int64)
@@ -93,7 +93,7 @@ class ActivationDataset(IterableDataset[Tensor]):
         self._epoch = epoch
 
     def _token_ids(self, numbers: Iterable[int]) -> list[list[int]]:
-        rows = [_text_or_ids(self.texts[int(number)], number) for number in numbers]
+        rows = [_text_or_ids(self.texts[int(number)], number, self._padding) for number in numbers]
         if texts := [row for row in rows if isinstance(row, str)]:
             if self.tokenizer is None:
                 raise SettingError("ActivationDataset needs a `tokenizer` for texts.")
@@ -223,7 +223,13 @@ def _indexable(texts: Any) -> Any:
     return as_rows(texts) if is_indexable(texts) and not isinstance(texts, pd.Series) else list(texts)
 
 
-def _text_or_ids(row: Any, number: int) -> str | list[int]:
+def _padding_id(tokenizer: Any) -> int | None:
+    """The id that can only be padding. Many tokenizers pad with one that also has a meaning."""
+    pad, *others = (getattr(tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos", "bos", "unk", "sep"))
+    return None if pad in others else pad
+
+
+def _text_or_ids(row: Any, number: int, padding: int | None) -> str | list[int]:
     mask = None
     if isinstance(row, Mapping):
         if not row.keys() & {"input_ids", "text"}:
@@ -238,4 +244,4 @@ def _text_or_ids(row: Any, number: int) -> str | list[int]:
         or (ids.size and ids.dtype.kind not in "iu")
     ):
         raise DataError(f"Row {number} of the texts is {row!r:.40}, but must be a string or a list of token ids.")
-    return list((ids if mask is None else ids[np.asarray(mask) != 0]).tolist())
+    return list(ids[ids != padding if mask is None else np.asarray(mask) != 0].tolist())

@@ -1,13 +1,10 @@
 """Fitting a sparse autoencoder's scale, so that its learning rate and thresholds suit inputs of any size."""
 
-import json
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.utils import CONFIG_NAME
 
 from ...models.autoencoders import SparseAutoencoder
 from .dead_latents import sparse_autoencoders_in
@@ -33,11 +30,8 @@ def fit_input_scale(model: SparseAutoencoder, inference: Inference, rows: Any) -
         model._set_scale(1 / spread, torch.as_tensor(mean).tolist() if is_vector else None)
 
 
-def restore_input_scales(module: nn.Module, folder: Path, description: Description) -> None:
-    """Give each sparse autoencoder in `module` the scale that belongs to the weights in `folder`, or none."""
-    models, saved = sparse_autoencoders_in(module), description.input_scales
-    if not saved and models == [module] and (folder / CONFIG_NAME).is_file():
-        config = json.loads((folder / CONFIG_NAME).read_bytes())
-        saved = [(config.get("input_scale"), config.get("input_mean"))]
-    for model, (scale, mean) in zip(models, saved or [(None, None)] * len(models), strict=False):
-        model._set_scale(scale, mean)
+def restore_input_scales(module: nn.Module, description: Description) -> None:
+    """Give each sparse autoencoder in `module` its saved scale, which an adapter or an engine's shards may lack."""
+    for model, (scale, mean) in zip(sparse_autoencoders_in(module), description.input_scales, strict=False):
+        if scale is not None or mean is not None:
+            model._set_scale(scale, mean)

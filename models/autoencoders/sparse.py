@@ -1,5 +1,6 @@
 """The sparse autoencoder."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -81,6 +82,11 @@ class SparseAutoencoder(Autoencoder):
     input_mean: Tensor
     input_scale: Tensor
 
+    def __init__(self, config: SparseAutoencoderConfig) -> None:
+        # The scale is fitted into the config, and must not pass to the next model that is built from it.
+        super().__init__(copy.deepcopy(config))
+        self.register_load_state_dict_pre_hook(_take_scale)  # type: ignore[no-untyped-call]
+
     def forward(self, inputs: Tensor) -> AutoencoderOutput:  # type: ignore[override]
         """Reconstruct a batch, and let the dead latents try for the rest."""
         self._check_shape(inputs)
@@ -123,6 +129,13 @@ class SparseAutoencoder(Autoencoder):
         self.config.input_scale, self.config.input_mean = scale, mean and list(mean)
         self.input_scale.fill_(scale or 1.0)
         self.input_mean.copy_(torch.tensor(mean or 0.0, dtype=torch.float64))
+        self._register_scale(self.input_scale, self.input_mean)
+
+    def _register_scale(self, scale: Tensor, mean: Tensor) -> None:
+        # An unscaled model saves neither, so that it still reads the weights of releases that had no scale.
+        is_scaled = self.config.input_scale is not None or self.config.input_mean is not None
+        self.register_buffer("input_scale", scale, persistent=is_scaled)
+        self.register_buffer("input_mean", mean, persistent=is_scaled)
 
     def _sparsified(self, activations: Tensor, inputs: Tensor) -> Tensor:
         # The collator pads sequences with zeros, which must not take a share of a batch's latents.
@@ -158,10 +171,7 @@ class SparseAutoencoder(Autoencoder):
         self.fired = nn.Identity()  # Here the trainer sees the latents, whatever wraps the model.
         self.decoder[0] = UnitNormLinear(config.latent_size, len(self.decoder.get_parameter("0.weight")))
         self.register_buffer("idle_steps", torch.zeros(config.latent_size, dtype=torch.long))
-        # The config holds these two.
-        self.register_buffer("input_scale", torch.ones(()), persistent=False)
-        features = config.input_shape if len(config.input_shape) == 1 else ()
-        self.register_buffer("input_mean", torch.zeros(features), persistent=False)
+        self._register_scale(torch.ones(()), torch.zeros(config.input_shape if len(config.input_shape) == 1 else ()))
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -175,3 +185,16 @@ class SparseAutoencoder(Autoencoder):
             # Starting each latent's direction at the one it detects prevents most deaths.
             if not self.config.hidden_sizes:
                 init.copy_(self.decoder.get_parameter("0.weight"), next(self.encoder.parameters()).T)
+
+
+def _take_scale(model: SparseAutoencoder, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Give `model` the scale of the weights that it is about to load, or none if they had none."""
+    scale, mean = state_dict.get(f"{prefix}input_scale"), state_dict.get(f"{prefix}input_mean")
+    if scale is None or mean is None:
+        if f"{prefix}idle_steps" in state_dict:
+            model._set_scale(None, None)
+    elif mean.shape == model.input_mean.shape:
+        is_same = float(scale) == float(model.input_scale) and mean.tolist() == model.input_mean.tolist()
+        # The config's own numbers have more digits.
+        if model.config.input_scale is None or not is_same:
+            model._set_scale(float(scale), mean.tolist() if mean.ndim else None)

@@ -68,6 +68,8 @@ def test_a_submodule_is_named_through_an_adapter_and_in_a_module_of_ones_own():
 def test_padding_in_the_rows_is_left_out_and_long_texts_are_cut():
     padded = datasets.Dataset.from_dict(dict(TOKENIZER(TEXTS, padding=True, padding_side="left")))
     torch.testing.assert_close(in_order(ActivationDataset(tiny.lm(), padded, layer=1)), in_order(activations()))
+    torch.testing.assert_close(in_order(activations(texts=list(padded["input_ids"]))), in_order(activations()))
+    assert len(ActivationDataset(tiny.lm(), [[5, tiny.EOS, 6]], tiny.tokenizer("<eos>"), layer=1)) == 2
     assert len(activations(texts=iter(TEXTS), max_length=4)) == 16
 
 
@@ -134,6 +136,23 @@ def test_the_scale_is_saved_with_the_model(wrap):
     loaded = [] if wrap is nn.Sequential else [models.SparseAutoencoder.from_pretrained("saved")]
     for each in (again.model, trainer.ema_model, *loaded):
         torch.testing.assert_close(each(inputs).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_scale_belongs_to_the_weights_and_not_to_a_shared_config_or_the_folder_they_began_in():
+    config = sae().config
+    models.SparseAutoencoder(config).save_pretrained("untrained")
+    builds = [models.SparseAutoencoder(config) for _ in range(2)]
+    for layer, model in enumerate([*builds, models.SparseAutoencoder.from_pretrained("untrained")]):
+        trainer_for(model, activations(layer=layer)).train()
+        trainer_for(model)
+        inputs = states(tiny.lm(), layer)
+        assert model.config.input_scale == pytest.approx(inputs.var(0, correction=0).mean().item() ** -0.5, rel=1e-4)
+
+    (twin := nn.Sequential(sae())).load_state_dict(nn.Sequential(model).state_dict())
+    torch.testing.assert_close(twin(inputs).logits, explained(model, inputs)[0], atol=1e-4, rtol=1e-4)
+    assert twin[0].config.input_scale == pytest.approx(model.config.input_scale)
+    model.load_state_dict(sae().state_dict())
+    torch.testing.assert_close(model(inputs).logits, sae()(inputs).logits)
 
 
 @pytest.mark.parametrize("activation", ["batch_top_k", "jump_relu"])
