@@ -58,6 +58,8 @@ from .loss import LossTrainer
 # A `training_args.bin` of format version 1 names this module as the home of `AutoencoderArguments`.
 sys.modules[f"{__name__}.arguments"] = sys.modules[__name__]
 
+_SEE_THE_BATCH = ("prepare_batch", "training_step", "compute_loss", "run_model")
+
 
 @dataclass
 class AutoencoderArguments(LossArguments):
@@ -215,7 +217,10 @@ class AutoencoderTrainer(LossTrainer):
         self._meet(as_rows(data))
         model = self.model_wrapped if self._is_sharded else self.model
         calls = self.run_model, self.data_collator, self._to_device
-        return Inference(model, self._parts, *calls, self.accelerator, self._ours.run.description, self._members)
+        description = self._ours.run.description
+        return Inference(
+            model, self._parts, *calls, self.accelerator, description, description.members or self._members
+        )
 
     def _examples(self, data: Any) -> Any:
         return self._ours.run.examples(as_rows(data), self._parts)
@@ -224,7 +229,7 @@ class AutoencoderTrainer(LossTrainer):
     def _members(self) -> int:
         """How many folds cross-validate a table. Any code of the user's on the way might drop a row's member."""
         module: Any = self._parts.module
-        is_routed = type(module) is Autoencoder and not overrides(self, "run_model")
+        is_routed = type(module) is Autoencoder and not any(overrides(self, name) for name in _SEE_THE_BATCH)
         return int(module.config.members) if is_routed and self._ours.run.table is not None else 1
 
     @property
@@ -294,8 +299,7 @@ class AutoencoderTrainer(LossTrainer):
     def _before_run(self, resumed_from: Path | None) -> None:
         if resumed_from is not None:
             self._open(resumed_from)
-        else:
-            self._ours.run.description.held_out_errors = {}
+        self._fitting.begin(afresh=resumed_from is None)
         self.pop_callback(StopAtPlateau)  # A run starts again when its batch size is lowered.
         if stopping := self._fitting.stopping(self._ours.noise):
             self.add_callback(stopping)

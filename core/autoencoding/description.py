@@ -60,6 +60,7 @@ class Description:
         rarity: The histograms of a table's columns, if its score is the combined one.
         typical_errors: The unit of each column's error in that score.
         held_out_errors: The errors that `patience_steps` has measured, by step.
+        members: How many members were trained apart, each without its own fold. None before training.
         input_scales: The `input_scale` and `input_mean` of each sparse autoencoder, since a wrapper saves no config.
     """
 
@@ -74,6 +75,7 @@ class Description:
     rarity: Rarity | None = None
     typical_errors: list[float] = field(default_factory=list)
     held_out_errors: dict[int, float] = field(default_factory=dict)
+    members: int | None = None
     input_scales: list[tuple[float | None, list[float] | None]] = field(default_factory=list)
 
 

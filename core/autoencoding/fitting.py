@@ -40,6 +40,12 @@ class Fitting:
         may_hold_out = self.eval_rows is None and (is_first or rows is self.train_rows)
         return self.run.split(rows, self.parts, self.members, may_hold_out)
 
+    def begin(self, afresh: bool) -> None:
+        """Describe the run that begins, in place of any that trained the model before."""
+        self.run.description.members = self.members
+        if afresh:
+            self.run.description.held_out_errors = {}
+
     def fit_defaults(self, has_own_terms: bool) -> None:
         """Fit a new model's default KL weight, or its scale, to the training rows."""
         if not self.run.is_new:

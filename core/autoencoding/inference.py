@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from ...collators.autoencoder_columns import MEMBER
 from ...collators.columns import as_tensor
-from ...errors import DataError, SettingError
+from ...errors import DataError, ModelError, SettingError
 from ...losses.autoencoding import MASK, TARGET, TARGET_MASK, mask_for, mask_name, row_sums, with_target
 from ...losses.base import Batch, components
 from ...losses.latent import MMD
@@ -32,7 +32,7 @@ from .inputs import collate_with_optional_target, in_model_precision, is_signal
 from .latents import draw_like, encode
 from .measuring import reconstruction_sums
 from .noise import Noise, awaiting_noise, with_noise
-from .outputs import conditions_of, decode, has_posterior
+from .outputs import conditions_of, decode, has_posterior, recording
 from .reconstructor import Reconstructor
 from .rows import in_batches
 from .table_scores import RowErrors, table_scores
@@ -214,8 +214,14 @@ class Inference:
         batches, target = [batch], batch[TARGET]
         if self.members > 1 and MEMBER not in batch:
             batches = [{**batch, MEMBER: target.new_full((len(target),), n).long()} for n in range(self.members)]
-        with WithoutGaussianNoise():
+        encoder: Any = self.parts.module.encoder if self.members > 1 else None
+        with WithoutGaussianNoise(), recording(encoder) as calls:
             errors = [_squared_errors(self._reconstruct(model, each), each) for each in batches]
+        if calls and all(len(arguments) == 1 for arguments, _ in calls):
+            raise ModelError(
+                f"The ensemble's threshold is for the errors of its single members, but `{MEMBER}` didn't reach "
+                "`Autoencoder.forward`. Pass it on from the batch, in your `run_model` or `forward`."
+            )
         means, squares = (torch.stack(each).mean(0) for each in zip(*errors, strict=True))
         return means, squares
 

@@ -93,8 +93,11 @@ class Windows(ReadsColumns):
         sums, first = np.zeros_like(self.values), 0
         for batch in batches:
             starts, first = self.starts[first : first + len(batch)], first + len(batch)
+            # Each member of an ensemble may have the same window, and `+=` would count it once.
+            starts, places = np.unique(starts, return_index=True)
+            totals = batch if len(starts) == len(batch) else np.add.reduceat(batch, places)
             for offset in range(self.length):
-                sums[starts + offset] += batch[:, offset]
+                sums[starts + offset] += totals[:, offset]
         steps = self.covered
         means: Floats = sums[steps] / self._coverage()[steps, None]
         return means

@@ -55,7 +55,8 @@ def detector_config(width: int, rows: int, arguments: Any) -> dict[str, Any]:
     # The rows of one window say little more about the threshold than one of them.
     is_small = 0 < rows / (arguments.window or 1) * rate < _AMPLE_FALSE_ALARMS
     config: dict[str, Any] = {"hidden_sizes": [min(max(128, 2 * width), 512)], "hidden_act": "silu"}
-    return config | {"members": _MEMBERS if is_small else 1} | ({"latent_size": 64} if arguments.noise_level else {})
+    has_noise = arguments.noise is not None and arguments.noise_level
+    return config | {"members": _MEMBERS if is_small else 1} | ({"latent_size": 64} if has_noise else {})
 
 
 def _is_chosen(config: Config, name: str) -> bool:

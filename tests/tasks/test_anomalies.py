@@ -139,6 +139,7 @@ def test_a_setting_of_the_user_or_of_their_preset_wins_over_a_tables_defaults(mo
     args, config = built(num_train_epochs=10, learning_rate=1e-3, noise_level=0.0, model_config={"members": 2})
     assert (args.max_steps, args.patience_steps, args.learning_rate) == (-1, None, 1e-3)
     assert (config.members, config.latent_size) == (2, 1)  # With no noise, only a narrow model can't copy.
+    assert built(noise=None)[1].latent_size == 1
     monkeypatch.setattr("trainersmith.tasks.registry._registered", {})
     register_task("patient", {"base": "autoencoder", "patience_steps": 9, "model_name": "vae"})
     args, config = built(task="patient")

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trainersmith import AutoencoderCollator, AutoencoderTrainer, losses, models
-from trainersmith.errors import SettingError
+from trainersmith.errors import ModelError, SettingError
 
 import tiny
 from tiny_autoencoders import trainer_for
@@ -85,25 +85,64 @@ def test_an_ensemble_reconstructs_with_the_mean_of_its_members_and_reloads():
         models.VariationalAutoencoderConfig(members=2)
 
 
-@pytest.mark.parametrize("kind", ["wrapper", "subclass", "override"])
-def test_code_that_might_drop_a_rows_member_gets_rows_that_no_member_has_seen(kind):
-    class Subclass(models.Autoencoder):
-        def forward(self, inputs):
-            return super().forward(inputs)
+class Subclass(models.Autoencoder):
+    def forward(self, inputs):
+        return super().forward(inputs)
 
-    class Overriding(AutoencoderTrainer):
-        def run_model(self, model, batch):
-            return model(batch["inputs"])
 
+class OwnRun(AutoencoderTrainer):
+    def run_model(self, model, batch):
+        return model(batch["inputs"])
+
+
+class OwnLoss(AutoencoderTrainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return super().compute_loss(model, {name: inputs[name] for name in ("inputs", "id")}, *args, **kwargs)
+
+
+class OwnBatch(AutoencoderTrainer):
+    def prepare_batch(self, model, batch):
+        return {name: batch[name] for name in ("inputs", "id")}
+
+
+@pytest.mark.parametrize(
+    ("cls", "build"),
+    [
+        (AutoencoderTrainer, lambda: nn.Sequential(ensemble())),
+        (AutoencoderTrainer, lambda: ensemble(Subclass)),
+        *((cls, ensemble) for cls in (OwnRun, OwnLoss, OwnBatch)),
+    ],
+)
+def test_code_that_might_drop_a_rows_member_gets_rows_that_no_member_has_seen(cls, build):
     def loss(outputs, batch):
         seen.update(batch["id"].tolist())
         return losses.MSE()(outputs, batch)
 
-    model = {"wrapper": nn.Sequential(ensemble()), "subclass": ensemble(Subclass), "override": ensemble()}[kind]
-    cls, frame, seen = Overriding if kind == "override" else AutoencoderTrainer, numbers(60).assign(id=range(60)), set()
-    (trainer := cls(model, tiny.arguments(rows=200), train_dataset=frame, loss=loss)).train()
-    found = trainer.detect_anomalies(frame)
+    model, frame, seen = build(), numbers(60).assign(id=range(60)), set()
+    (
+        trainer := cls(model, tiny.arguments(rows=200, per_device_eval_batch_size=60), train_dataset=frame, loss=loss)
+    ).train()
+    found, inputs = trainer.detect_anomalies(frame), scaled(numbers(60), numbers(60))
     assert len(seen) == 54 and found.is_anomaly.tolist() == (found.score > found.score.drop(seen).max()).tolist()
+    np.testing.assert_allclose(found.score, (model(inputs).logits - inputs).square().mean(1).detach(), rtol=1e-4)
+    if build is ensemble:
+        trainer.save_model("saved")
+        stock = trainer_for(models.Autoencoder.from_pretrained("saved"), settings=WHOLE)
+        pd.testing.assert_frame_equal(stock.detect_anomalies(frame), found)
+
+
+def test_members_that_were_trained_apart_are_scored_apart_or_not_at_all():
+    class PassesOn(AutoencoderTrainer):
+        def run_model(self, model, batch):
+            return super().run_model(model, batch)
+
+    (trainer := trainer_for(ensemble(), numbers(9), settings=WHOLE)).train()
+    trainer.save_model("saved")
+    model = models.Autoencoder.from_pretrained("saved")
+    expected = errors_by_member(model, scaled(numbers(5, 1), numbers(9))).mean(1).detach()
+    np.testing.assert_allclose(PassesOn(model, tiny.arguments()).detect_anomalies(numbers(5, 1)).score, expected, 1e-4)
+    with pytest.raises(ModelError, match="`member_index` didn't reach"):
+        OwnRun(model, tiny.arguments()).detect_anomalies(numbers(5, 1))
 
 
 def test_too_few_rows_for_the_rate_say_what_can_be_had_and_a_small_eval_set_gives_way_to_the_folds(caplog):

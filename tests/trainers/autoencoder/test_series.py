@@ -115,6 +115,16 @@ def test_the_threshold_comes_from_whole_stretches_that_no_training_window_touche
     assert len(held) == (20 if members == 1 else 197)
 
 
+def test_a_series_too_short_for_folds_has_the_same_scores_at_any_batch_size():
+    frame, settings = machines(6), SERIES | {"anomaly_score": "combined", "learning_rate": 0.0}
+    scores = []
+    for size in (1, 99):
+        own = settings | {"per_device_eval_batch_size": size}
+        (trainer := trainer_for(mlp(members=3), frame, eval_dataset=None, settings=own)).train()
+        scores.append(trainer.detect_anomalies(frame).score)
+    np.testing.assert_allclose(*scores, rtol=1e-5)
+
+
 def test_a_sensor_that_sticks_at_its_mean_is_found_though_it_is_easy_to_reconstruct():
     random = np.random.default_rng(0)
     train, new = (pd.DataFrame(random.normal(size=(rows, 2)), columns=["a", "b"]) for rows in (600, 200))
