@@ -12,8 +12,6 @@ from .windows import Windows
 MOST_HELD_OUT = 10_000
 
 _FEWEST_TO_SPLIT = 50
-_STRETCHES = 20
-_LONGEST_STRETCH = 500
 
 
 class Split(NamedTuple):
@@ -26,7 +24,7 @@ class Split(NamedTuple):
 def hold_out(rows: Any, seed: int) -> Split:
     """Keep a tenth out of training: random rows, or whole stretches of a series."""
     if isinstance(rows, Windows):
-        stretches = _stretches(rows)
+        stretches = rows.stretches
         count = stretches.max() + 1
         chosen = _evenly(count, max(1, min(count // 10, MOST_HELD_OUT * count // len(stretches))))
         inside = rows.count(np.isin(stretches, chosen))
@@ -41,11 +39,9 @@ def hold_out(rows: Any, seed: int) -> Split:
 def cross_validate(rows: Any, members: int, seed: int) -> Split:
     """Give each member of an ensemble all rows but one fold. Each row is held out from the member that lacks it."""
     if isinstance(rows, Windows):
-        stretches = _stretches(rows)
+        stretches = rows.stretches
         inside = np.stack([rows.count(stretches % members == member) for member in range(members)], axis=1)
-        count = stretches.max() + 1
-        scored = np.isin(stretches, _evenly(count, max(1, min(count, MOST_HELD_OUT * count // len(stretches)))))
-        trains, holds = inside == 0, (inside == rows.length) & (rows.count(scored) == rows.length)[:, None]
+        trains, holds = inside == 0, (inside == rows.length) & _are_scored(rows)[:, None]
     else:
         order = _shuffled(len(rows), seed)[:, None]
         trains = order % members != np.arange(members)
@@ -62,13 +58,21 @@ def _for_members(rows: Any, pairs: Any) -> Any:
     return replace(chosen, members=members) if isinstance(rows, Windows) else with_column(chosen, MEMBER, members)
 
 
-def _stretches(windows: Windows) -> Any:
-    """The number of each step's stretch. None is shorter than a window, or spans two series."""
-    length = max(windows.length, min(len(windows.series) // _STRETCHES, max(_LONGEST_STRETCH, 4 * windows.length)))
-    sizes = np.bincount(windows.series)
-    counts, series = (sizes // length).clip(1), windows.series
-    ranks = np.arange(len(series)) - (sizes.cumsum() - sizes)[series]
-    return (counts.cumsum() - counts)[series] + ranks * counts[series] // sizes[series]
+def enough_of(rows: Any) -> Any:
+    """About `MOST_HELD_OUT` examples from all over a data set, whose first rows may be of one machine or month."""
+    if not is_indexable(rows) or len(rows) <= MOST_HELD_OUT:
+        return rows
+    if isinstance(rows, Windows):
+        return rows.select(scored) if (scored := _are_scored(rows)).any() else rows
+    return some_rows(rows, np.sort(_shuffled(len(rows), 0)[:MOST_HELD_OUT]))
+
+
+def _are_scored(windows: Windows) -> Any:
+    """The windows within evenly spaced stretches, which have about `MOST_HELD_OUT` steps in all."""
+    stretches = windows.stretches
+    count = stretches.max() + 1
+    scored = np.isin(stretches, _evenly(count, max(1, min(count, MOST_HELD_OUT * count // len(stretches)))))
+    return windows.count(scored) == windows.length
 
 
 def _evenly(count: int, chosen: int) -> Any:

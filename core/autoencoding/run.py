@@ -21,7 +21,7 @@ from .activations import ActivationDataset, TokenOrder
 from .anomalies import Labels, Scores, false_alarm_rate, label_text, threshold_for
 from .description import Description, SavedSettings, processor_kind, read_description, was_trained, write_description
 from .diffusers_models import save_for_diffusers
-from .held_out import MOST_HELD_OUT, Split, cross_validate, hold_out
+from .held_out import MOST_HELD_OUT, Split, cross_validate, enough_of, hold_out
 from .inference import Inference
 from .normal_rows import class_names, normal_rows
 from .rarity import Rarity
@@ -148,7 +148,7 @@ class Run:
                 raise DataError("`eval_dataset` has no normal row to fit the threshold on. Add some, or leave it out.")
             if split.held is not None and (len(rows) + 1) * rate < 1 and len(rows) < len(split.held):
                 return split.held
-        return self.examples(rows, parts)
+        return enough_of(self.examples(rows, parts))
 
     def fit_threshold(self, inference: Inference, held: Any, split: Split) -> None:
         """Fit the score's units and its threshold to the model as it is now."""

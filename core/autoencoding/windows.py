@@ -14,6 +14,9 @@ from .rows import ReadsColumns
 from .tables import PLACE, encoded
 from .time_order import SERIES_SPAN, with_places
 
+_STRETCHES = 20
+_LONGEST_STRETCH = 500
+
 
 @dataclass(eq=False)
 class Windows(ReadsColumns):
@@ -87,6 +90,14 @@ class Windows(ReadsColumns):
         """The steps of the rows that some window holds, in the order of `source`."""
         steps = np.flatnonzero((self._coverage() > 0) & (self.rows >= 0))
         return steps[self.rows[steps].argsort()]
+
+    @property
+    def stretches(self) -> Any:
+        """The number of each step's stretch. None is shorter than a window, or spans two series."""
+        series, sizes = self.series, np.bincount(self.series)
+        length = max(self.length, min(len(series) // _STRETCHES, max(_LONGEST_STRETCH, 4 * self.length)))
+        counts, ranks = (sizes // length).clip(1), np.arange(len(series)) - (sizes.cumsum() - sizes)[series]
+        return (counts.cumsum() - counts)[series] + ranks * counts[series] // sizes[series]
 
     def by_row(self, batches: Iterable[Any]) -> Floats:
         """For each covered row, the mean of its values in the windows. The batches are `(windows, length, width)`."""

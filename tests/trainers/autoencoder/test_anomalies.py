@@ -155,6 +155,14 @@ def test_precision_and_recall_are_those_of_the_flags_during_training_too():
     assert 0 < hits < 30
 
 
+@pytest.mark.parametrize("settings", [{}, {"window": 2, "anomaly_score": "error"}])
+def test_the_threshold_comes_from_all_over_a_large_evaluation_set(settings):
+    held = pd.concat([numbers(10_000, 1), 3 * numbers(10_000, 2)])
+    settings = settings | {"false_alarm_rate": 0.1, "per_device_eval_batch_size": 10_000}
+    trainer, _ = trained(zeros(), numbers(50, 0), settings, eval_dataset=held)
+    assert trainer.detect_anomalies(held[::10]).is_anomaly.mean() == pytest.approx(0.1, abs=0.02)
+
+
 def test_a_saved_run_flags_at_any_rate_or_says_that_it_cannot():
     held = numbers(99, 1)
     trained(zeros(), numbers(50, 0), eval_dataset=held)[0].save_model("saved")
