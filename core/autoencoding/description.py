@@ -55,6 +55,7 @@ class Description:
         processor: The kind of `processing_class`, which is saved in a file of its own.
         table: The encoding of a table's columns.
         constant_columns: The table's numeric columns that had one value throughout training.
+        open_columns: Its text columns in which later training had categories that the encoding lacks.
         threshold: The anomaly score above which a row is flagged, at the run's own `false_alarm_rate`.
         normal_scores: The scores of held-out normal rows, from which the threshold for any other rate follows.
         rarity: The histograms of a table's columns, if its score is the combined one.
@@ -70,6 +71,7 @@ class Description:
     processor: ProcessorKind | None = None
     table: Table | None = None
     constant_columns: list[str] = field(default_factory=list)
+    open_columns: list[str] = field(default_factory=list)
     threshold: float | None = None
     normal_scores: list[float] = field(default_factory=list)
     rarity: Rarity | None = None

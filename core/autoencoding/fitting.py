@@ -45,6 +45,7 @@ class Fitting:
         self.run.description.members = self.members
         if afresh:
             self.run.description.held_out_errors = {}
+            self.run.take_as_normal(self.train_rows, self.parts)
 
     def fit_defaults(self, has_own_terms: bool) -> None:
         """Fit a new model's default KL weight, or its scale, to the training rows."""

@@ -1,6 +1,7 @@
 """What one autoencoder knows about its data: read from a saved run, or else learnt from the training rows."""
 
 import copy
+import itertools
 import logging
 import math
 from collections.abc import Collection
@@ -28,7 +29,7 @@ from .rarity import Rarity
 from .reconstructor import Reconstructor
 from .rows import is_indexable, is_plain_table
 from .shapes import holds_signals
-from .table_scores import RowErrors, typical_errors
+from .table_scores import RowErrors, typical_errors, unseen_values
 from .tables import (
     LABEL_COLUMNS,
     constant_columns,
@@ -64,6 +65,7 @@ class Run:
         # Before runs described themselves, a table's columns were taken in the order of their names.
         self._sorts_columns = saved is None and not self.is_new
         self._met_training_rows = self._warned_of_rate = False
+        self._described_rows: Any = None
         self._fitted_rate = false_alarm_rate(self.description.settings, self.table)
         self._normal_rows: dict[bool, tuple[Any, Any]] = {}
         self._splits: dict[int, tuple[Any, object, Split]] = {}
@@ -92,6 +94,25 @@ class Run:
             columns = [*(settings.label_names or ()), *LABEL_COLUMNS]
             self._class_names = class_names(rows, columns, label_text(settings.normal_label))
         return before != (self.table, self.description.settings)
+
+    def take_as_normal(self, rows: Any, parts: Reconstructor) -> None:
+        """Learn what is normal from the rows on which a model trains further. Its weights need the old encoding."""
+        table, description = self.table, self.description
+        if rows is self._described_rows or table is None or not table.is_scaled or not is_table(rows, parts.settings):
+            return
+        normal, self._described_rows = self.normal_rows(rows, parts), rows
+        is_new = unseen_values(encoded(normal, table), table, description).any(0)
+        names, constant = list(itertools.compress(table.names, is_new)), description.constant_columns
+        opened = [name for name in names if name not in constant]
+        description.constant_columns = [name for name in constant if name not in names]
+        description.open_columns = [*description.open_columns, *opened]
+        if opened and parts.settings.should_log:
+            logger.warning(
+                f"The columns {opened} have categories that the model's encoding lacks. It can't tell those from any "
+                "other new one, so none is flagged for being new from now on. For that, train a new model."
+            )
+        if description.rarity is not None:
+            description.rarity = _rarity(self.examples(normal, parts), table)
 
     def normal_rows(self, rows: Any, parts: Reconstructor, trains: bool = True, fits_table: bool = False) -> Any:
         """`rows` without those that are labelled as anomalies. The run remembers which label it took for normal."""
@@ -251,7 +272,7 @@ class Run:
             normal = self.normal_rows(rows, parts, fits_table=True)
             table, left_out = fit_table(normal, settings, parts.scale.bounds, _conditions(parts))
             self.description.table, self.description.constant_columns = table, constant_columns(normal, table)
-            own.id_column = id_column_of(rows, settings.id_column)
+            own.id_column, self._described_rows = id_column_of(rows, settings.id_column), rows
             self._report(left_out, settings)
             if (settings.anomaly_score or _SCORES[bool(settings.window)]) == "combined":
                 self.description.rarity = _rarity(self.examples(normal, parts), table)

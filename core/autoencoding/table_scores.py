@@ -1,6 +1,7 @@
 """From the errors of a table's rows to their anomaly scores."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -40,26 +41,33 @@ def typical_errors(batches: list[RowErrors], table: Table) -> list[float]:
 
 def table_scores(errors: RowErrors, table: Table, description: Description, were_counted: bool = False) -> Scores:
     """`were_counted` says that the rows are among those that the histograms were made from."""
-    rows, is_unseen, is_measured = errors.rows, [], []
-    for column, values in zip(table.columns, table.split(rows), strict=True):
-        if isinstance(column, Number):
-            is_measured.append(~np.isnan(values[:, 0]))
-            differs = np.abs(values[:, 0] - column.fills[0]) > 1e-6
-            is_unseen.append(differs & (column.name in description.constant_columns))
-        else:
-            is_unseen.append(values.sum(1) == 0)
+    rows, is_unseen = errors.rows, unseen_values(errors.rows, table, description)
+    pairs = zip(table.columns, table.split(rows), strict=True)
+    is_measured = [~np.isnan(values[:, 0]) for column, values in pairs if isinstance(column, Number)]
     parts, counts = _by_column(table, errors.squares), (~np.isnan(rows)).sum(1)
     if description.rarity is not None:
         is_present = _by_column(table, ~np.isnan(rows)) > 0
         rarity = description.rarity.by_column(table, rows, errors.movement, were_counted)
         parts = parts / (description.typical_errors or 1) + _WEIGHT_OF_RARITY * rarity * is_present
         counts = is_present.sum(1)
-    parts = parts + _ERROR_OF_UNSEEN * np.stack(is_unseen, axis=1)
+    parts = parts + _ERROR_OF_UNSEEN * is_unseen
     has_score = np.any(is_measured, axis=0) if is_measured else counts > 0
     totals = np.where(has_score, parts.sum(1), np.nan)
-    unseen = [[table.columns[n].name for n in np.flatnonzero(row).tolist()] for row in np.stack(is_unseen, axis=1)]
+    unseen = [[table.columns[n].name for n in np.flatnonzero(row).tolist()] for row in is_unseen]
     shares = parts / totals.clip(np.finfo(float).tiny)[:, None]
     return Scores((totals / counts.clip(1)).tolist(), errors.labels, [shares], unseen)
+
+
+def unseen_values(rows: Floats, table: Table, description: Description) -> Any:
+    """For each row and column, whether it holds a value that training never had."""
+    is_unseen = []
+    for column, values in zip(table.columns, table.split(rows), strict=True):
+        if isinstance(column, Number):
+            differs = np.abs(values[:, 0] - column.fills[0]) > 1e-6
+            is_unseen.append(differs & (column.name in description.constant_columns))
+        else:
+            is_unseen.append((values.sum(1) == 0) & (column.name not in description.open_columns))
+    return np.stack(is_unseen, axis=1)
 
 
 def _by_column(table: Table, entries: np.ndarray) -> Floats:
