@@ -30,7 +30,7 @@ from ..core.autoencoding.interpreting import top_examples
 from ..core.autoencoding.noise import Noise, awaiting_noise, noise_function, with_noise
 from ..core.autoencoding.pictures import Picture, pixel_scale
 from ..core.autoencoding.reconstructor import Reconstructor
-from ..core.autoencoding.rows import first_of, in_batches
+from ..core.autoencoding.rows import Replayed, first_of, in_batches, replayed
 from ..core.autoencoding.run import Run
 from ..core.autoencoding.score_plot import plot_scores
 from ..core.autoencoding.stopping import StopAtPlateau
@@ -270,6 +270,7 @@ class AutoencoderTrainer(LossTrainer):
         self._fit_collator()
 
     def _meet(self, rows: Any) -> None:
+        self.train_dataset = replayed(self.train_dataset)
         move_language_models([first_of(self.train_dataset), rows], self.args.device)
         # A collator of the user's own gets the rows as they are.
         is_ours = isinstance(self.data_collator, AutoencoderCollator)
@@ -306,6 +307,8 @@ class AutoencoderTrainer(LossTrainer):
             if stopping.stopped_at is not None:  # The checkpoint is that of a run that had ended.
                 self._ours.setting_up.enter_context(temporarily(self.args, max_steps=stopping.stopped_at))
         self._prepare_defaults()
+        if isinstance(self.train_dataset, Replayed):
+            self.train_dataset.keeps = False
 
     def _prepare_defaults(self) -> None:
         self._fitting.fit_defaults(self._has_own_terms())

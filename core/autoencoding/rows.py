@@ -1,5 +1,6 @@
 """Whole batches from a data set, with the rows' numbers for error messages, and a cache of decoded rows."""
 
+import itertools
 import logging
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -65,6 +66,29 @@ class PlainStream(torch.utils.data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.rows)
+
+
+class Replayed:
+    """An iterator whose first rows can be looked at before training, and still be trained on.
+
+    Attributes:
+        keeps: While this is set, the rows that are read are kept, and each pass starts from the first.
+    """
+
+    def __init__(self, rows: Iterator[Any]) -> None:
+        self._rows, self.keeps = rows, True
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.keeps:
+            return self._rows
+        self._rows, twin = itertools.tee(self._rows)
+        return twin
+
+
+def replayed(rows: Any) -> Any:
+    """`rows`, in a form that reading doesn't use up."""
+    is_one_pass = isinstance(rows, Iterator) and not isinstance(rows, torch.utils.data.IterableDataset)
+    return Replayed(rows) if is_one_pass else rows
 
 
 class ColumnBatches(torch.utils.data.Dataset[Any]):

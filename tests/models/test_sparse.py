@@ -78,6 +78,14 @@ def test_about_k_latents_fire_after_training_on_inputs_of_any_size(activation):
     assert metrics["eval_l0"] == pytest.approx(3, abs=0.5) and metrics["eval_explained_variance"] > 0.8
 
 
+def test_an_iterator_trains_on_the_rows_that_the_scale_was_measured_on():
+    inputs = (INPUTS - INPUTS.mean(0)) / INPUTS.var(0, correction=0).mean().sqrt()
+    settings = {"rows": 256, "per_device_eval_batch_size": 256}
+    trainer = trainer_for(sae("jump_relu", input_scale=None), iter(5 * inputs), eval_dataset=None, settings=settings)
+    expected = tiny.trained_gradient(trainer_for(sae("jump_relu"), inputs, settings=settings))
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
 def test_a_wrapper_that_hides_the_count_of_a_jump_relu_is_refused():
     class Bare(nn.Sequential):
         def forward(self, x):

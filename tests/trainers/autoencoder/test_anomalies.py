@@ -79,6 +79,15 @@ def test_known_anomalies_neither_train_nor_scale_nor_set_the_threshold(labels, s
     assert trainer.evaluate(form(new))["eval_recall"] == 1
 
 
+def test_an_iterator_trains_on_the_rows_that_its_labels_and_scaling_were_read_from():
+    rows = iter(with_faults().to_dict("records"))
+    trainer, seen = trained(zeros(), rows, {"feature_columns": ["a", "b"], "anomaly_score": "error"})
+    assert seen == set(range(90))
+    np.testing.assert_allclose(
+        trainer.detect_anomalies(numbers(5, 2)).score, scores_of(numbers(5, 2), numbers(90, 0)), 1e-5
+    )
+
+
 def test_a_stream_and_a_set_of_vectors_lose_their_known_anomalies_too():
     frame = with_faults()
     stream = datasets.Dataset.from_pandas(frame, preserve_index=False).to_iterable_dataset()
