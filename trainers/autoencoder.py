@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from ..collators.images import as_processor
 from ..core.autoencoding.activations import ActivationDataset, TokenOrder, loader_settings, move_language_models
 from ..core.autoencoding.anomalies import report, row_ids, with_labels
 from ..core.autoencoding.dead_latents import IdleStepCounter
-from ..core.autoencoding.description import load_processor
+from ..core.autoencoding.description import Description, load_processor
 from ..core.autoencoding.evaluation import ReconstructionEvaluation
 from ..core.autoencoding.fitting import Fitting
 from ..core.autoencoding.inference import Inference
@@ -31,11 +31,12 @@ from ..core.autoencoding.noise import Noise, awaiting_noise, noise_function, wit
 from ..core.autoencoding.pictures import Picture, pixel_scale
 from ..core.autoencoding.reconstructor import Reconstructor
 from ..core.autoencoding.rows import Replayed, first_of, in_batches, replayed
-from ..core.autoencoding.run import Run
+from ..core.autoencoding.run import Run, latest_description
 from ..core.autoencoding.score_plot import plot_scores
 from ..core.autoencoding.stopping import StopAtPlateau
 from ..core.autoencoding.tables import is_table
 from ..core.autoencoding.time_order import with_places
+from ..core.averaging import MODEL_FOLDER
 from ..core.loading.frames import as_rows
 from ..core.loading.repeats import rows_in_all
 from ..core.model.forward import own_module
@@ -126,7 +127,8 @@ class AutoencoderTrainer(LossTrainer):
         settings = self._settings
         self._ours.noise = noise_function(noise or settings.noise, settings.noise_level, settings.noise_patch_size)
         self.processing_class = as_processor(self.processing_class)
-        self._open(loaded_from(own_module(self.model)))
+        module = own_module(self.model)
+        self._open(loaded_from(module), latest_description(module) if self.train_dataset is None else None)
 
     def run_model(self, model: nn.Module, batch: Batch) -> Any:
         """Call the model on the input, and on any other column that its `forward` accepts."""
@@ -250,9 +252,13 @@ class AutoencoderTrainer(LossTrainer):
         if self.is_in_train:
             self._fitting.fit_threshold()
         super().save_model(output_dir, *args, **kwargs)
-        if self.args.should_save:
-            folder = Path(output_dir or str(self.args.output_dir))
-            self._ours.run.save(folder, self._parts, self.data_collator, self.processing_class)
+        if not self.args.should_save:
+            return
+        folder, run = Path(output_dir or str(self.args.output_dir)), self._ours.run
+        run.save(folder, self._parts, self.data_collator, self.processing_class)
+        if self._settings.ema_decay and (folder / MODEL_FOLDER).is_dir():
+            with self._fitting.for_other_weights(self._averaged), self._averaged():
+                run.save(folder / MODEL_FOLDER, self._parts, self.data_collator, self.processing_class)
 
     def load_model(self, folder: str | os.PathLike[str]) -> None:
         """Load the weights in a checkpoint or a `save_model` folder, and treat data as that run did.
@@ -261,9 +267,10 @@ class AutoencoderTrainer(LossTrainer):
         """
         super().load_model(folder)
         self._open(Path(folder))
+        self._ours.run.remember(self._parts, self.data_collator)
 
-    def _open(self, folder: Path | None) -> None:
-        self._ours.run = Run(folder)
+    def _open(self, folder: Path | None, latest: Description | None = None) -> None:
+        self._ours.run = Run(folder, latest)
         restore_input_scales(own_module(self.model), self._ours.run.description)
         if folder is not None and self.processing_class is None:
             self.processing_class = load_processor(self._ours.run.description.processor, folder)
@@ -293,6 +300,7 @@ class AutoencoderTrainer(LossTrainer):
         finally:
             self.pop_callback(StopAtPlateau)
         self._fitting.fit_threshold()
+        self._ours.run.remember(self._parts, self.data_collator)
         if self._settings.run_checks:
             self._fitting.check_learning()
         return output
@@ -449,11 +457,16 @@ class AutoencoderTrainer(LossTrainer):
             plot_scores(found, with_places(as_rows(data), settings), self._ours.run.threshold(settings), settings)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        output = super().evaluation_loop(dataloader, *args, **kwargs)
-        averaged = partial(self._companions.averaged, unwrap(self.model), self.optimizer)
-        weights = averaged if self._settings.eval_with_ema else nullcontext
-        evaluation: ReconstructionEvaluation = self._ours.last_evaluation
-        return evaluation.completed(output, getattr(dataloader, "dataset", None), weights, self._is_sharded)
+        uses_average = self._settings.ema_decay and self._settings.eval_with_ema
+        has_threshold = self._ours.run.description.threshold is not None
+        with self._fitting.for_other_weights(self._averaged) if uses_average and has_threshold else nullcontext():
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+            evaluation: ReconstructionEvaluation = self._ours.last_evaluation
+            weights = self._averaged if uses_average else nullcontext
+            return evaluation.completed(output, getattr(dataloader, "dataset", None), weights, self._is_sharded)
+
+    def _averaged(self) -> AbstractContextManager[None]:
+        return self._companions.averaged(unwrap(self.model), self.optimizer)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """As in `Trainer`, with the reconstructions as predictions and the targets as labels."""

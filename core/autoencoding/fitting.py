@@ -1,6 +1,7 @@
 """What a run fits to its rows besides the weights: its defaults before it, its end, and its threshold after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,6 +78,15 @@ class Fitting:
     def fit_threshold(self) -> None:
         split, held = self._held_out()
         self.run.fit_threshold(self.inference(), held, split)
+
+    @contextmanager
+    def for_other_weights(self, weights: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        """In this block the threshold is that of the model within `weights`. Without training rows there is none."""
+        with self.run.with_other_threshold():
+            if self.train_rows is not None:
+                with weights():
+                    self.fit_threshold()
+            yield
 
     def check_learning(self) -> None:
         warn_if_nothing_learnt(self.inference(), self._normal_examples)

@@ -4,20 +4,23 @@ import copy
 import itertools
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...collators.autoencoder import AutoencoderCollator
 from ...collators.autoencoder_columns import MEMBER
 from ...collators.autoencoder_table import Table
 from ...errors import DataError, SettingError
 from ...models.autoencoders import Autoencoder
+from ...models.boundary.probes import remembered
+from ..upstream.attributes import temporarily
 from .activations import ActivationDataset, TokenOrder
 from .anomalies import Labels, Scores, false_alarm_rate, label_text, threshold_for
 from .description import Description, SavedSettings, processor_kind, read_description, was_trained, write_description
@@ -53,15 +56,16 @@ class Run:
     """
     Args:
         folder: Where the model's weights came from, if anywhere.
+        latest: The description of a run that has trained the model since.
 
     Attributes:
         is_new: False if the model was trained before, and so has to get its data as it did then.
     """
 
-    def __init__(self, folder: Path | None = None) -> None:
-        saved = None if folder is None else read_description(folder)
+    def __init__(self, folder: Path | None = None, latest: Description | None = None) -> None:
+        saved = latest or (None if folder is None else read_description(folder))
         self.description = saved or Description()
-        self.is_new = folder is None or not was_trained(folder)
+        self.is_new = saved is None and (folder is None or not was_trained(folder))
         # Before runs described themselves, a table's columns were taken in the order of their names.
         self._sorts_columns = saved is None and not self.is_new
         self._met_training_rows = self._warned_of_rate = False
@@ -224,8 +228,22 @@ class Run:
             frame.index = pd.MultiIndex.from_product(map(range, values.shape[:2]), names=["window", "step"])
         return values.new_tensor(frame.to_numpy().copy()) if has_names is False and self.table.is_numeric else frame
 
-    def save(self, folder: Path, parts: Reconstructor, collator: Any, processor: Any) -> None:
-        """Add the description to the weights in `folder`, and whatever the model's own `from_pretrained` needs."""
+    @contextmanager
+    def with_other_threshold(self) -> Iterator[None]:
+        """The threshold and the units that are fitted in this block last only as long."""
+        own = self.description
+        with (
+            temporarily(own, threshold=None, normal_scores=[], typical_errors=own.typical_errors),
+            temporarily(self, _fitted_rate=self._fitted_rate),
+        ):
+            yield
+
+    def remember(self, parts: Reconstructor, collator: Any) -> None:
+        """Keep a table's description for another trainer of the same model, which would give it unscaled rows."""
+        has_table = self.table is not None and self.table.is_scaled
+        _memory_of(parts.module)[:] = [copy.deepcopy(self._described(parts, collator, None))] if has_table else []
+
+    def _described(self, parts: Reconstructor, collator: Any, processor: Any) -> Description:
         values = {name: getattr(parts.settings, name) for name in _SAVED}
         if isinstance(collator, AutoencoderCollator):
             processor = collator.processing_class
@@ -235,7 +253,11 @@ class Run:
         description.settings, description.processor = SavedSettings(**values), processor_kind(processor)
         description.logits_activation = parts.scale.activation  # type: ignore[assignment]
         description.input_scales = [(each.config.input_scale, each.config.input_mean) for each in parts.sparse_parts]
-        write_description(description, folder)
+        return description
+
+    def save(self, folder: Path, parts: Reconstructor, collator: Any, processor: Any) -> None:
+        """Add the description to the weights in `folder`, and whatever the model's own `from_pretrained` needs."""
+        write_description(self._described(parts, collator, processor), folder)
         save_for_diffusers(parts.module, folder)
         model: Any = parts.module
         is_whole = isinstance(model, Autoencoder) and not hasattr(model, "peft_config")
@@ -298,6 +320,15 @@ class _Filled:
             raise AttributeError(name)
         value = getattr(self._given, name)
         return getattr(self._saved, name) if value is None and name in _SAVED else value
+
+
+def latest_description(module: nn.Module) -> Description | None:
+    """That of the table on which `module` was last trained in this process, if any."""
+    return copy.deepcopy(next(iter(_memory_of(module)), None))
+
+
+def _memory_of(module: nn.Module) -> list[Description]:
+    return remembered(module, "latest description", list[Description])
 
 
 def _rarity(examples: Any, table: Table) -> Rarity:

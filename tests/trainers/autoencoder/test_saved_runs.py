@@ -64,6 +64,31 @@ def test_a_table_reloads_with_its_columns_scaling_and_threshold(folder):
         trainer_for(AutoModel.from_pretrained(folder), settings={"ignore_columns": ["x2"]}).evaluate(FRAME)
 
 
+def test_another_trainer_of_the_same_model_scales_and_flags_as_the_one_that_trained_it():
+    settings, other = {"learning_rate": 0.01}, FRAME.assign(x2=FRAME.x2 * 2)
+    (trainer := trainer_for(model := ready_made((4,)), FRAME, settings=settings)).train()
+    pd.testing.assert_frame_equal(trainer_for(model).detect_anomalies(other), trainer.detect_anomalies(other))
+
+
+def test_a_moving_average_is_evaluated_and_saved_with_the_encoding_and_a_threshold_of_its_own():
+    random, settings = np.random.default_rng(0), {"ema_decay": 0.99, "max_steps": 8, "learning_rate": 0.5, "rows": 99}
+    train, new = (pd.DataFrame(random.normal(50, 9, (99, 2)), columns=["b", "a"]) for _ in range(2))
+    settings |= {"false_alarm_rate": 0.1, "per_device_eval_batch_size": 99}
+    (trainer := trainer_for(ready_made((2,)), train, settings=settings)).train()
+
+    def flags(model):
+        inputs = torch.tensor(((pd.concat([train, new]) - train.mean()) / train.std(ddof=0)).to_numpy()).float()
+        held, scores = (model(inputs).logits - inputs).square().mean(1).split(99)
+        return (scores > held.sort().values[89]).tolist()  # 90 = 100 × 0.9
+
+    metrics = trainer.evaluate(new.assign(label=[0, *[1] * 98]))
+    assert metrics["eval_recall"] == pytest.approx(np.mean(flags(trainer.ema_model)[1:]))
+    trainer.save_model("saved")
+    for folder, model in (("saved", trainer.model), ("saved/ema", trainer.ema_model)):
+        assert trainer_for(AutoModel.from_pretrained(folder)).detect_anomalies(new).is_anomaly.tolist() == flags(model)
+    assert trainer.detect_anomalies(new).is_anomaly.tolist() == flags(trainer.model)
+
+
 def test_a_table_resumes_exactly_with_its_held_out_rows():
     frame, states = pd.concat([FRAME] * 8), []
     for checkpoint in (None, "out/checkpoint-2"):
