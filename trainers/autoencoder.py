@@ -18,7 +18,7 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 from ..collators.autoencoder import AutoencoderCollator
 from ..collators.images import as_processor
 from ..core.autoencoding.activations import ActivationDataset, TokenOrder, loader_settings, move_language_models
-from ..core.autoencoding.anomalies import report, row_ids, with_labels
+from ..core.autoencoding.anomalies import report, row_index, with_labels
 from ..core.autoencoding.dead_latents import IdleStepCounter
 from ..core.autoencoding.description import Description, load_processor
 from ..core.autoencoding.evaluation import ReconstructionEvaluation
@@ -149,26 +149,27 @@ class AutoencoderTrainer(LossTrainer):
 
         Uneven sequences give a list. A table gives a DataFrame, in its own units and categories.
         """
-        data = as_rows(data)
-        return self._ours.run.in_data_units(
-            self._inference(data).reconstruct(self._examples(data)), is_table(data, self._parts.settings)
-        )
+        rows = as_rows(data)
+        values = self._inference(rows).reconstruct(self._examples(rows))
+        result = self._ours.run.in_data_units(values, is_table(rows, self._parts.settings))
+        are_frames = isinstance(data, pd.DataFrame) and isinstance(result, pd.DataFrame)
+        return result.set_axis(data.index) if are_frames else result
 
     def reconstruction_error(self, data: Any) -> Tensor:
         """Each row's mean squared error. No noise is added. A table's is that of its scaled values."""
         return self._inference(data).reconstruction_error(self._examples(data))
 
     def detect_anomalies(self, data: Any) -> pd.DataFrame:
-        """A line for each row of `data`, indexed by the rows' ids or file names where they have any.
+        """A line for each row of `data`, indexed by the rows' ids or file names, or else like the DataFrame.
 
         Its `score` is the row's mean squared error, unless the setting `anomaly_score` is `combined`.
         `is_anomaly` is there if training fitted a threshold. For a table, `reason` says why a row isn't normal, and
         `<column>_share` is each column's share of the score.
         """
-        data = as_rows(data)
-        inference, run, settings = self._inference(data), self._ours.run, self._parts.settings
-        scores = inference.scores(inference.errors(self._examples(data)))
-        return report(scores, run.threshold(settings), run.table, row_ids(data, settings.id_column))
+        rows = as_rows(data)
+        inference, run, settings = self._inference(rows), self._ours.run, self._parts.settings
+        scores = inference.scores(inference.errors(self._examples(rows)))
+        return report(scores, run.threshold(settings), run.table, row_index(data, rows, settings.id_column))
 
     def top_examples(self, latent: int, data: ActivationDataset | None = None, count: int = 10) -> pd.DataFrame:
         """The `count` tokens on which a latent fires most, the strongest first.

@@ -131,7 +131,7 @@ def ranking_figures(scores: Scores, normal_label: str | None) -> dict[str, float
     return {name: float(value) for name, value in figures.items()}
 
 
-def report(scores: Scores, threshold: float | None, table: Table | None, ids: Sequence[Any] | None) -> pd.DataFrame:
+def report(scores: Scores, threshold: float | None, table: Table | None, index: Any) -> pd.DataFrame:
     """A line for each row: its score, its flag with the reason, and each column's share of the score."""
     columns: dict[str, Any] = {"score": np.array(scores.values)}
     if threshold is not None:
@@ -141,7 +141,7 @@ def report(scores: Scores, threshold: float | None, table: Table | None, ids: Se
         rows = zip(scores.values, scores.unseen, shares.argmax(1), strict=True)
         columns["reason"] = [_reason(score, unseen, names[largest], threshold) for score, unseen, largest in rows]
         columns |= {f"{name}_share": share for name, share in zip(names, shares.T, strict=True)}
-    return pd.DataFrame(columns, index=None if ids is None else pd.Index(ids, name="id", dtype=object))
+    return pd.DataFrame(columns, index=index)
 
 
 def _reason(score: float, unseen: list[str], largest: str, threshold: float | None) -> str:
@@ -150,6 +150,13 @@ def _reason(score: float, unseen: list[str], largest: str, threshold: float | No
     if math.isnan(score):
         return "no measurement to score"
     return f"a high score, mostly from {largest}" if threshold is not None and score > threshold else ""
+
+
+def row_index(data: Any, rows: Any, id_column: str | None) -> Any:
+    """The ids of the `rows` that were made from `data`, or else its own index."""
+    if (ids := row_ids(rows, id_column)) is not None:
+        return pd.Index(ids, name="id", dtype=object)
+    return data.index if isinstance(data, pd.DataFrame) else None
 
 
 def row_ids(data: Any, id_column: str | None) -> list[Any] | None:

@@ -146,6 +146,13 @@ def test_one_cell_that_is_no_number_is_named_and_never_costs_its_column(values, 
     assert all(part in str(error.value) for part in ("'b'", "row 41", repr(cell)))
 
 
+def test_results_line_up_with_a_dataframe_whose_rows_were_shuffled():
+    train, new = numbers(60, 0), numbers(9, 1).sample(5, random_state=0)
+    trainer, _ = trained(zeros(), train)
+    np.testing.assert_allclose(new.assign(score=trainer.detect_anomalies(new).score).score, scores_of(new, train), 1e-5)
+    pd.testing.assert_frame_equal(new - trainer.reconstruct(new), new - train.mean(), atol=1e-6)
+
+
 def test_numbers_that_are_held_as_text_are_numbers():
     train = numbers(60, 0)
     found = trained(zeros(), train.astype(str))[0].detect_anomalies(train.astype(str))
