@@ -36,6 +36,7 @@ from ..core.autoencoding.score_plot import plot_scores
 from ..core.autoencoding.stopping import StopAtPlateau
 from ..core.autoencoding.tables import is_table
 from ..core.autoencoding.time_order import with_places
+from ..core.autoencoding.windows import warn_of_short_series
 from ..core.averaging import MODEL_FOLDER
 from ..core.loading.frames import as_rows
 from ..core.loading.repeats import rows_in_all
@@ -168,7 +169,8 @@ class AutoencoderTrainer(LossTrainer):
         """
         rows = as_rows(data)
         inference, run, settings = self._inference(rows), self._ours.run, self._parts.settings
-        scores = inference.scores(inference.errors(self._examples(rows)))
+        scores = inference.scores(inference.errors(examples := self._examples(rows)))
+        warn_of_short_series(examples)
         return report(scores, run.threshold(settings), run.table, row_index(data, rows, settings.id_column))
 
     def top_examples(self, latent: int, data: ActivationDataset | None = None, count: int = 10) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -71,14 +72,14 @@ class Description:
     processor: ProcessorKind | None = None
     table: Table | None = None
     constant_columns: list[str] = field(default_factory=list)
-    open_columns: list[str] = field(default_factory=list)
     threshold: float | None = None
     normal_scores: list[float] = field(default_factory=list)
     rarity: Rarity | None = None
     typical_errors: list[float] = field(default_factory=list)
     held_out_errors: dict[int, float] = field(default_factory=dict)
-    members: int | None = None
     input_scales: list[tuple[float | None, list[float] | None]] = field(default_factory=list)
+    members: int | None = None
+    open_columns: list[str] = field(default_factory=list)
 
 
 def write_description(description: Description, folder: Path) -> None:
@@ -94,13 +95,18 @@ def read_description(folder: Path) -> Description | None:
     try:
         content = json.loads(file.read_bytes())
         if content["format_version"] <= FORMAT_VERSION:
-            return TypeAdapter(Description).validate_python(content)
+            return _reader().validate_python(content)
     except (ValueError, TypeError, KeyError) as error:
         raise CheckpointError(f"{file} is damaged. Restore it. {error!s:.300}") from error
     raise CheckpointError(
         f"{file} has format version {content['format_version']}, and this release reads up to {FORMAT_VERSION}. "
         "Upgrade trainersmith."
     )
+
+
+@cache
+def _reader() -> TypeAdapter[Description]:
+    return TypeAdapter(Description)
 
 
 def was_trained(folder: Path) -> bool:

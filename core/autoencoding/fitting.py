@@ -14,7 +14,7 @@ from .input_scale import fit_input_scale
 from .learning import kl_weight_for, warn_if_nothing_learnt
 from .noise import Noise
 from .reconstructor import Reconstructor
-from .rows import is_indexable, spread
+from .rows import Replayed, is_indexable, spread
 from .run import Run
 from .stopping import ROWS_TO_MEASURE, StopAtPlateau
 
@@ -93,7 +93,13 @@ class Fitting:
 
     def _held_out(self) -> tuple[Split, Any]:
         split = self.split(self.train_rows)
-        return split, self.run.held_out(split, self.eval_rows, self.parts)
+        held = self.run.held_out(split, self.eval_rows, self.parts)
+        if held is None and self.run.description.rarity is not None and isinstance(self.train_rows, Replayed):
+            raise SettingError(
+                "anomaly_score='combined' reads normal rows again after training, which an iterator can't give. Pass "
+                "an `eval_dataset` and a `false_alarm_rate` above 0, or a list of the rows."
+            )
+        return split, held
 
     @property
     def _normal_examples(self) -> Any:

@@ -1,5 +1,6 @@
 """A table's consecutive rows as windows, and the windows' results as rows again."""
 
+import logging
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,8 @@ from ...collators.autoencoder_table import Floats, Table
 from .rows import ReadsColumns
 from .tables import PLACE, encoded
 from .time_order import SERIES_SPAN, with_places
+
+logger = logging.getLogger(__name__)
 
 _STRETCHES = 20
 _LONGEST_STRETCH = 500
@@ -134,3 +137,15 @@ class Windows(ReadsColumns):
     def _coverage(self) -> Any:
         edges = np.bincount(self.starts, minlength=len(self.rows) + 1)
         return (edges - np.roll(edges, self.length)).cumsum()[:-1]
+
+
+def warn_of_short_series(examples: Any) -> None:
+    """The model gets the rest of such a window as missing values, which it has seldom seen."""
+    if not isinstance(examples, Windows):
+        return
+    sizes = np.bincount(examples.series[examples.rows >= 0])
+    if count := sizes[sizes < examples.length].sum():
+        logger.warning(
+            f"{count} rows are in a series shorter than the window of {examples.length}, so they are flagged more "
+            "often than `false_alarm_rate`. Pass the rows that came before them too."
+        )

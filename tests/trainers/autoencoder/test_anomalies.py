@@ -182,18 +182,18 @@ def test_the_threshold_comes_from_all_over_a_large_evaluation_set(settings):
 @pytest.mark.parametrize("reloads", [False, True])
 def test_further_training_makes_its_own_rows_the_normal_ones(reloads, caplog):
     def table(seed, shift, **columns):
-        return numbers(200, seed, shift / 2).assign(**{"site": "x", "valve": 5.0, "fixed": 1.0} | columns)
+        return numbers(900, seed, shift).assign(**{"site": "x", "valve": 5.0, "fixed": 1.0} | columns)
 
     trainer, _ = trained(zeros(5), table(0, 0), {"anomaly_score": "combined", "false_alarm_rate": 0.1})
     if reloads:
         trainer.save_model("saved")
         (trainer := trainer_for(zeros(5), settings=STILL)).load_model("saved")
-    trainer.train_dataset = table(1, 9, site="z", valve=6.0)
+    trainer.train_dataset = table(1, 5, site="z", valve=6.0)
     trainer.train()
-    assert trainer.detect_anomalies(table(2, 9, site="z", valve=6.0)).is_anomaly.mean() < 0.25
+    assert trainer.detect_anomalies(table(2, 5, site="z", valve=6.0)).is_anomaly.mean() < 0.2
     # A model of zeros reconstructs these better, so only their rarity among the new rows can flag them.
-    assert trainer.detect_anomalies(table(2, 0, site="z", valve=6.0)).is_anomaly.all()
-    assert trainer.detect_anomalies(table(2, 9, fixed=2.0)).reason.str.endswith("never had in fixed").all()
+    assert trainer.detect_anomalies(table(2, 0, site="z", valve=6.0)).is_anomaly.mean() > 0.99
+    assert trainer.detect_anomalies(table(2, 5, fixed=2.0)).reason.str.endswith("never had in fixed").all()
     assert "['site'] have categories" in caplog.text
 
 

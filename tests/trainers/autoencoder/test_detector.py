@@ -225,6 +225,7 @@ def test_a_run_stops_once_the_held_out_error_has_not_fallen_for_its_patience_and
         (torch.ones(9, 2), {"anomaly_score": "combined"}, "is for a table"),
         (numbers(9), {"patience_steps": -1}, "`patience_steps` is -1"),
         (iter(torch.ones(9, 2)), {"patience_steps": 5}, "needs an `eval_dataset`"),
+        (iter([{"a": 1, "b": 2}]), {"anomaly_score": "combined", "feature_columns": ["a", "b"]}, "an iterator can't"),
     ],
 )
 def test_a_bad_setting_is_named(data, settings, message):

@@ -67,7 +67,7 @@ def test_training_takes_the_standardised_windows_of_each_machine_in_order_of_tim
 
 
 @pytest.mark.parametrize("kind", ["mlp", "conv1d", "wrapper"])
-def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind):
+def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind, caplog):
     frame = machines(9, 2, 6).assign(label=lambda f: (f.time == 5).astype(int))
     model = mlp(input_shape=(2, 4), body="conv1d") if kind == "conv1d" else mlp()
     turn = (lambda values: values.mT) if kind == "conv1d" else (lambda values: values)
@@ -79,7 +79,7 @@ def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind)
     )
 
     found, scores = trainer.detect_anomalies(frame), np.nanmean(squares, 1)
-    assert found.index.tolist() == frame.id.tolist()
+    assert found.index.tolist() == frame.id.tolist() and "2 rows are in a series shorter than" in caplog.text
     np.testing.assert_allclose(found.score, scores, rtol=1e-4)
     np.testing.assert_allclose(found.a_share, squares[:, 0] / np.nansum(squares, 1), rtol=1e-3)
     np.testing.assert_allclose(trainer.reconstruct(frame).a, copies[:, 0] * frame.a.std(ddof=0) + frame.a.mean(), 1e-5)
