@@ -105,7 +105,7 @@ class Inference:
             steps, labels = data.covered, labels_in_table(data.source, self.parts.settings.label_names)
             squares = data.by_row(map(self.time_first, self._results(data, lambda *each: self._squares(*each)[1])))
             given = [Labels(labels and labels[row]) for row in data.rows[steps]]  # type: ignore[arg-type]
-            yield RowErrors(squares, data.values[steps], given, data.movement())
+            yield RowErrors(squares, data.values[steps], given, data.movement(), data.stretches[steps])
             return
         with self._inferring():
             found = [self._errors(batch) for batch in self._batches(data, limit)]

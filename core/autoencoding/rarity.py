@@ -5,9 +5,10 @@ the data's own direction, and a sensor that is stuck, all of which are easy to r
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...collators.autoencoder_table import Floats, Number, Table
 
@@ -18,6 +19,9 @@ _KERNEL = np.exp(-0.5 * ((_GRID[:, None] - _GRID) / 0.25) ** 2)
 _MOST_BEYOND_GAUSSIAN = 10.0
 # A standardised value whose deviation in a window is below this is at rest.
 _AT_REST = 1e-3
+
+Counted: TypeAlias = bool | NDArray[np.int64]
+"""Whether values are among those of a histogram. If they are a series', the stretch that each is in."""
 
 
 @dataclass(frozen=True)
@@ -38,22 +42,31 @@ class Histogram:
         counts = np.bincount(bins[(bins >= 0) & (bins < len(_GRID))], minlength=len(_GRID))
         return cls(float(centre), float(spread), counts.tolist())
 
-    def rarity(self, values: Floats, were_counted: bool) -> Floats:
+    def rarity(self, values: Floats, counted: Counted) -> Floats:
         """-2 log of the density over its peak, which for a Gaussian is the squared z-score. It is 0 for NaN.
 
-        A value that was counted is taken out again, or it would look commoner than a new one.
+        A value that was counted is taken out again, or it would look commoner than a new one. So is its whole
+        stretch of a series, because its neighbours resemble it.
         """
         if not any(self.counts):
             return np.zeros_like(values)
-        density, bins = _KERNEL @ self.counts, _bins(np.nan_to_num((values - self.centre) / self.spread))
+        bins = _bins(np.nan_to_num((values - self.centre) / self.spread))
         nearest = bins.clip(0, len(_GRID) - 1)
-        own = (density[nearest] - were_counted) * (bins == nearest)
-        rarity = -2 * np.log(own.clip(1e-30) / density.max())
+        if isinstance(counted, bool):
+            density = _KERNEL @ self.counts
+            own, peak = density[nearest] - counted, density.max()
+        else:
+            stretches, is_counted = np.unique(counted, return_inverse=True)[1], (bins == nearest) & ~np.isnan(values)
+            others = np.tile(self.counts, (stretches.max() + 1, 1))
+            np.subtract.at(others, (stretches[is_counted], bins[is_counted]), 1)
+            densities = others.clip(0) @ _KERNEL
+            own, peak = densities[stretches, nearest], densities.max(1).clip(1)[stretches]
+        rarity = -2 * np.log((own * (bins == nearest)).clip(1e-30) / peak)
         return np.where(np.isnan(values), 0, np.minimum(rarity, _GRID[nearest] ** 2 + _MOST_BEYOND_GAUSSIAN))
 
-    def below(self, values: Floats, were_counted: bool) -> Floats:
+    def below(self, values: Floats, counted: Counted) -> Floats:
         """The rarity of the values that are below the centre, and 0 for the others."""
-        return np.where(values < self.centre, self.rarity(values, were_counted), 0)
+        return np.where(values < self.centre, self.rarity(values, counted), 0)
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,7 @@ class Rarity:
 
         return cls(fitted(rows), [fitted(each) for each in _logs(movement)])
 
-    def by_column(self, table: Table, rows: Floats, movement: Floats | None, were_counted: bool) -> Floats:
+    def by_column(self, table: Table, rows: Floats, movement: Floats | None, counted: Counted) -> Floats:
         """A number for each row and column."""
         moves = [(own, _numbers(table, each)) for own, each in zip(self.movement, _logs(movement), strict=False)]
         parts = []
@@ -78,9 +91,9 @@ class Rarity:
             if not isinstance(column, Number):
                 parts.append(np.nan_to_num(values) @ (-2 * np.log(np.divide(column.fills, max(column.fills)))))
                 continue
-            parts.append(self.values[column.name].rarity(values[:, 0], were_counted))
+            parts.append(self.values[column.name].rarity(values[:, 0], counted))
             if moves:  # A column that moves more than usual shows in its error.
-                parts[-1] += np.max([own[column.name].below(new[column.name], were_counted) for own, new in moves], 0)
+                parts[-1] += np.max([own[column.name].below(new[column.name], counted) for own, new in moves], 0)
         return np.stack(parts, axis=1)
 
 

@@ -23,12 +23,14 @@ class RowErrors:
         squares: The squared error of each entry, and 0 for a missing one.
         rows: The encoded rows, with NaN for what is missing.
         movement: In a time series, how much each entry moves around its row.
+        stretches: In a time series, the stretch that each row is in.
     """
 
     squares: Floats
     rows: Floats
     labels: list[Labels]
     movement: Floats | None = None
+    stretches: Any = None
 
 
 def typical_errors(batches: list[RowErrors], table: Table) -> list[float]:
@@ -47,7 +49,8 @@ def table_scores(errors: RowErrors, table: Table, description: Description, were
     parts, counts = _by_column(table, errors.squares), (~np.isnan(rows)).sum(1)
     if description.rarity is not None:
         is_present = _by_column(table, ~np.isnan(rows)) > 0
-        rarity = description.rarity.by_column(table, rows, errors.movement, were_counted)
+        counted = errors.stretches if were_counted and errors.stretches is not None else were_counted
+        rarity = description.rarity.by_column(table, rows, errors.movement, counted)
         parts = parts / (description.typical_errors or 1) + _WEIGHT_OF_RARITY * rarity * is_present
         counts = is_present.sum(1)
     parts = parts + _ERROR_OF_UNSEEN * is_unseen

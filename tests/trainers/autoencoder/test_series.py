@@ -115,6 +115,16 @@ def test_the_threshold_comes_from_whole_stretches_that_no_training_window_touche
     assert len(held) == (20 if members == 1 else 197)
 
 
+def test_the_false_alarm_rate_holds_on_a_series_whose_neighbours_resemble_each_other():
+    def drifting(rows, seed):
+        return pd.DataFrame(np.random.default_rng(seed).normal(size=(rows + 200, 24))).ewm(alpha=0.03).mean()[200:]
+
+    settings = {"window": 8, "learning_rate": 0.0, "false_alarm_rate": 0.2, "per_device_eval_batch_size": 9999}
+    model = mlp(input_shape=(8, 24), members=5)
+    (trainer := trainer_for(model, drifting(2000, 0), eval_dataset=None, settings=settings)).train()
+    assert 0.1 < trainer.detect_anomalies(drifting(4000, 1)).is_anomaly.mean() < 0.35
+
+
 def test_a_series_too_short_for_folds_has_the_same_scores_at_any_batch_size():
     frame, settings = machines(6), SERIES | {"anomaly_score": "combined", "learning_rate": 0.0}
     scores = []
