@@ -5,6 +5,7 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
+from overheads import without_overheads  # noqa: F401
 from PIL import Image
 from transformers import (
     AutoModelForCausalLM,

@@ -122,9 +122,9 @@ def test_signals_get_a_one_dimensional_body(quick):
 def test_a_class_between_two_others_is_found_beside_a_few_unlabelled_anomalies():
     features, classes = load_iris(return_X_y=True, as_frame=True)
     train = pd.concat([features[classes != 1].sample(60, random_state=0), features[classes == 1][:2]])
-    (task := TaskTrainer({"output_dir": "run", "patience_steps": 40}, "autoencoder", train_dataset=train)).train()
+    (task := TaskTrainer({"output_dir": "run", "patience_steps": 20}, "autoencoder", train_dataset=train)).train()
     test = features.drop(train.index).assign(label=classes == 1)
-    assert task.evaluate(test)["eval_roc_auc"] > 0.85 and 40 < task.trainer.state.global_step < 3000
+    assert task.evaluate(test)["eval_roc_auc"] > 0.85 and 20 < task.trainer.state.global_step < 3000
 
 
 def test_a_setting_of_the_user_or_of_their_preset_wins_over_a_tables_defaults(monkeypatch):

@@ -114,11 +114,27 @@ def test_a_mistake_is_a_short_message_and_exit_code_2(config, capsys, line, mess
     assert last.startswith("trainersmith: ") and message in last and len(last) < 500 and "\x1b" not in last
 
 
+# The imports take most of the time, so torchrun does them once and forks its workers.
+TORCHRUN = """
+import transformers.models.llama.modeling_llama, trainersmith.tasks.trainer, trainersmith.trainers.causal_lm
+from torch.distributed.run import main
+main()
+"""
+WORKER = """
+import runpy
+try:
+    runpy.run_module("trainersmith", run_name="__main__")
+except SystemExit as end:
+    assert end.code == 0
+"""
+
+
 def test_two_processes_train_like_one_and_print_once(config, capsys):
     settings = "config.yaml --max_steps 2 --optim sgd --save_strategy no"
     run(capsys, f"train {settings} --output_dir alone")
-    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m trainersmith train"
-    command = [sys.executable, *f"{launch} {settings} --per_device_train_batch_size 4".split()]
+    Path("worker.py").write_text(WORKER)
+    launch = "--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --start-method fork --run-path worker.py train"
+    command = [sys.executable, "-c", TORCHRUN, *f"{launch} {settings} --per_device_train_batch_size 4".split()]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     out = subprocess.check_output(command, env=environment, text=True, timeout=300)
     assert json.loads(out)["global_step"] == 2

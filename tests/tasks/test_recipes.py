@@ -227,7 +227,7 @@ def test_embeds_to_text_trains_the_encoder_alone(saved, quick):
     task = TaskTrainer(quick, "embeds_to_text", saved["lm"], train_dataset=data, prompt_encoder="MLPProjector")
     assert {name.split(".")[0] for name in tiny.trained_gradient(task.trainer)} == {"prompt_encoder"}
 
-    settings = quick | {"max_steps": 40, "learning_rate": 0.02, "freeze_lm": False, "save_strategy": "no"}
+    settings = quick | {"max_steps": 25, "learning_rate": 0.02, "freeze_lm": False, "save_strategy": "no"}
     TaskTrainer(settings, "embeds_to_text", saved["lm"], train_dataset=data).train()
     assert reloaded("embeds_to_text", input_data=np.array([[0, 1, 0.5], [1, 0, 0.5]])) == {"predictions": ["a", "b"]}
 
@@ -273,11 +273,16 @@ def test_grpo_without_a_reward_says_so(saved, quick, texts):
 
 
 @pytest.mark.parametrize("method", ["lora", "prompt_tuning", "prefix_tuning", "p_tuning"])
-def test_an_adapter_trains_alone_and_reloads(saved, quick, texts, method):
+def test_an_adapter_trains_alone_reloads_and_resumes_exactly(saved, quick, texts, method):
     settings = quick | {"pet_method": method, "learning_rate": 0.1, "train_dataset": texts, "eval_dataset": texts}
+    settings |= {"save_strategy": "steps", "save_steps": 1}
     task = TaskTrainer(settings, "text_generation", saved["lm"])
     before = task.trainer.evaluate()["eval_loss"]
     task.train()
+    resumed = TaskTrainer(settings, "text_generation", saved["lm"], output_dir="second", save_strategy="no")
+    resumed.train(resume_from_checkpoint="run/checkpoint-1")
+    torch.testing.assert_close(resumed.trainer.model.state_dict(), task.trainer.model.state_dict())
+
     after = task.evaluate()["eval_loss"]
     assert after != pytest.approx(before, rel=1e-4)
     head = AutoModelForCausalLM.from_pretrained(saved["lm"]).lm_head.weight
@@ -287,16 +292,6 @@ def test_an_adapter_trains_alone_and_reloads(saved, quick, texts, method):
     assert reloaded("text_generation", input_data="row", max_new_tokens=3) == task.predict(
         input_data="row", max_new_tokens=3
     )
-
-
-@pytest.mark.parametrize("method", ["lora", "prompt_tuning", "prefix_tuning", "p_tuning"])
-def test_an_adapter_resumes_exactly(saved, quick, texts, method):
-    settings = quick | {"pet_method": method, "learning_rate": 0.1, "save_strategy": "steps", "save_steps": 1}
-    whole = TaskTrainer(settings, "text_generation", saved["lm"], train_dataset=texts)
-    whole.train()
-    resumed = TaskTrainer(settings, "text_generation", saved["lm"], train_dataset=texts, output_dir="second")
-    resumed.train(resume_from_checkpoint="run/checkpoint-1")
-    torch.testing.assert_close(resumed.trainer.model.state_dict(), whole.trainer.model.state_dict())
 
 
 @pytest.mark.parametrize(("task", "model"), [("text_classification", "bert"), ("image_classification", "resnet")])

@@ -37,7 +37,7 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] 
 FAULTY = {
     "50,000 values": ALIASES,
     "aliases expanded": "a: &a [*a]",
-    "32 levels": "a: " + "[" * 5000,
+    "32 levels": "a:\n" + "- " * 5000,
     "nested deeper": "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 40)),
     "1,048,576 bytes": "# " + "x" * 2**20,
     "line 2.*set twice": "a: 1\na: 2",

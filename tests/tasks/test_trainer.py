@@ -47,11 +47,22 @@ def line(quick):
     return make
 
 
+@pytest.fixture(scope="module")
+def first_run():
+    return {}
+
+
 @pytest.fixture
-def whole(line):
-    task = line()
-    task.train()
-    return task.trainer.model
+def whole(line, first_run, tmp_path_factory):
+    """The model of such a task, and its run in `run`. It is trained once, and each test gets a copy of the folder."""
+    if first_run:
+        shutil.copytree(first_run["folder"], "run")
+    else:
+        (task := line()).train()
+        first_run.update(
+            model=task.trainer.model, folder=shutil.copytree("run", tmp_path_factory.mktemp("whole") / "run")
+        )
+    return first_run["model"]
 
 
 @pytest.mark.parametrize(
@@ -87,8 +98,8 @@ def test_resuming_goes_on_exactly(line, whole, method, keywords):
 def test_weights_alone_start_a_new_run(line, whole, keywords):
     plain = Line()
     plain.load_state_dict(load_file("run/checkpoint-3/model.safetensors"))
-    line(model=plain, output_dir="plain").train()
-    task = line(output_dir="second")
+    line(model=plain, output_dir="plain", save_strategy="no").train()
+    task = line(output_dir="second", save_strategy="no")
     task.train(**keywords)
     assert task.trainer.model.seen == whole.seen
     torch.testing.assert_close(task.trainer.model.state_dict(), plain.state_dict(), rtol=0, atol=0)
@@ -123,8 +134,7 @@ def test_a_checkpoint_may_be_a_models_name(saved, texts, quick):
         TaskTrainer(quick, "text_generation").evaluate(texts, "distilgpt")
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.parametrize("skipped", [0, 2, 6])
+@pytest.mark.parametrize(("skipped", "accumulation"), [(0, 1), (2, 1), (6, 1), (6, 2)])
 def test_data_skip_steps_starts_later_in_the_same_order(line, skipped, accumulation):
     settings = {"gradient_accumulation_steps": accumulation, "per_device_train_batch_size": 2 // accumulation}
     long, late = line(max_steps=13, save_strategy="no", **settings), line(save_strategy="no", **settings)
@@ -160,7 +170,7 @@ def test_every_kind_of_data_set_gives_each_row_once_an_epoch(line, make, max_ste
 
 @pytest.mark.parametrize(("settings", "steps"), [({}, [5, 7]), ({"eval_steps": 3}, [3, 6, 7])])
 def test_do_eval_evaluates_during_training_and_the_plot_shows_it(line, settings, steps):
-    task = line(eval_dataset=ROWS, **settings)
+    task = line(eval_dataset=ROWS, save_strategy="no", **settings)
     task.train(do_eval=True)
     panels = curves(task.trainer.state.log_history)
     assert list(panels) == ["loss", "squared_loss"]

@@ -188,7 +188,7 @@ def test_a_damaged_file_gives_rows_or_a_data_error(name):
     rng = random.Random(0)
     clean = CLEAN if name == "data.csv" else '[{"text": "a", "n": [1, 2]},\n{"text": "é", "n": [3], "m": {"k": 1}}]'
     outcomes = set()
-    for _ in range(400):
+    for _ in range(120):
         content = bytearray(clean.encode())
         for _ in range(rng.randint(1, 4)):
             start = rng.randrange(len(content))

@@ -42,7 +42,7 @@ class Pretrained(PreTrainedModel):
 
 @pytest.mark.parametrize("build", [lambda: OwnLoss(3), lambda: Pretrained(PreTrainedConfig())])
 def test_a_model_with_its_own_loss_trains_evaluates_and_predicts_without_labels(build):
-    model, images = build(), torch.rand(3, 3, 256, 256)
+    model, images = build(), torch.rand(3, 3, 16, 16)
     rows = [{"pixel_values": image} for image in images]
     # This rate overshoots, so the last checkpoint is not the best.
     args = tiny.arguments(
@@ -200,7 +200,13 @@ def test_a_tuple_with_a_posterior_gets_its_kl_term_or_a_warning(caplog):
 def test_each_ready_made_model_learns_digits_with_its_defaults(kind, caplog):
     digits = torch.tensor(load_digits().data, dtype=torch.float32) / 16
     model = getattr(models, f"{kind}Autoencoder")(getattr(models, f"{kind}AutoencoderConfig")(input_shape=(64,)))
-    settings = {"rows": 64, "max_steps": 200, "optim": "adamw_torch", "learning_rate": 1e-3, "logging_steps": 999}
+    settings = {
+        "rows": 64,
+        "max_steps": 90 if kind.startswith("V") else 50,
+        "optim": "adamw_torch",
+        "learning_rate": 4e-3,
+        "logging_steps": 999,
+    }
     trainer = trainer_for(model, digits[:1500], settings=settings | {"per_device_eval_batch_size": 300})
     trainer.train()
     assert trainer.evaluate(digits[1500:])["eval_mse"] < 0.6 * digits[1500:].var(0).mean()

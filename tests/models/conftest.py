@@ -1,0 +1,1 @@
+from overheads import without_overheads  # noqa: F401
