@@ -116,6 +116,7 @@ def test_a_mistake_is_a_short_message_and_exit_code_2(config, capsys, line, mess
 
 # The imports take most of the time, so torchrun does them once and forks its workers.
 TORCHRUN = """
+import gc; gc.disable()
 import transformers.models.llama.modeling_llama, trainersmith.tasks.trainer, trainersmith.trainers.causal_lm
 from torch.distributed.run import main
 main()
