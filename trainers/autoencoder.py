@@ -153,8 +153,9 @@ class AutoencoderTrainer(LossTrainer):
         rows = as_rows(data)
         values = self._inference(rows).reconstruct(self._examples(rows))
         result = self._ours.run.in_data_units(values, is_table(rows, self._parts.settings))
-        are_frames = isinstance(data, pd.DataFrame) and isinstance(result, pd.DataFrame)
-        return result.set_axis(data.index) if are_frames else result
+        if isinstance(data, pd.DataFrame) and isinstance(result, pd.DataFrame):
+            result.index = data.index
+        return result
 
     def reconstruction_error(self, data: Any) -> Tensor:
         """Each row's mean squared error. No noise is added. A table's is that of its scaled values."""
@@ -223,9 +224,8 @@ class AutoencoderTrainer(LossTrainer):
         model = self.model_wrapped if self._is_sharded else self.model
         calls = self.run_model, self.data_collator, self._to_device
         description = self._ours.run.description
-        return Inference(
-            model, self._parts, *calls, self.accelerator, description, description.members or self._members
-        )
+        members = description.members or self._members
+        return Inference(model, self._parts, *calls, self.accelerator, description, members)
 
     def _examples(self, data: Any) -> Any:
         return self._ours.run.examples(as_rows(data), self._parts)
@@ -353,14 +353,14 @@ class AutoencoderTrainer(LossTrainer):
         self._meet(dataset)
         if self._ours.set_name in self._ours.collators:
             self._fit_collator()
-        if training and isinstance(dataset, ActivationDataset):
-            if self._ours.set_name is not None:
-                return dataset  # Beside other sets it is read as a stream.
-            shared = rows_in_all(self.accelerator, self._loader_batch_size(True)) if self.args.world_size > 1 else 1
-            return TokenOrder(dataset, self.args.seed if self.args.data_seed is None else self.args.data_seed, shared)
-        return (
-            self._fitting.split(dataset, self._ours.set_name is None).trained if training else self._examples(dataset)
-        )
+        if not training:
+            return self._examples(dataset)
+        if not isinstance(dataset, ActivationDataset):
+            return self._fitting.split(dataset, is_first=self._ours.set_name is None).trained
+        if self._ours.set_name is not None:
+            return dataset  # Beside other sets it is read as a stream.
+        shared = rows_in_all(self.accelerator, self._loader_batch_size(True)) if self.args.world_size > 1 else 1
+        return TokenOrder(dataset, self.args.seed if self.args.data_seed is None else self.args.data_seed, shared)
 
     def _rows_to_load(self, dataset: Any, batch_size: int, training: bool) -> Any:
         cache_bytes = int(self._settings.decoded_cache_mb * 2**20) if training else 0
