@@ -48,7 +48,7 @@ def test_the_input_rows_are_written_with_their_results_and_their_text_stays_text
         assert written.pop("'=note").tolist() == ["'=1+1", "'@SUM(A1)", "'-2+3", *NOTES[3:]]
     else:
         is_sheet = ending == "xlsx"
-        written = pd.read_excel("out/scores.xlsx", engine="openpyxl", **texts) if is_sheet else pd.read_parquet("out")
+        written = pd.read_excel("out/scores.xlsx", engine="calamine", **texts) if is_sheet else pd.read_parquet("out")
         assert written.pop("=note").tolist() == NOTES
         assert not is_sheet or {cell.data_type for cell in openpyxl.load_workbook("out/scores.xlsx").active["C"]} == {
             "s"
