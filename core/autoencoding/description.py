@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -55,11 +56,13 @@ class Description:
         processor: The kind of `processing_class`, which is saved in a file of its own.
         table: The encoding of a table's columns.
         constant_columns: The table's numeric columns that had one value throughout training.
+        open_columns: Its text columns in which later training had categories that the encoding lacks.
         threshold: The anomaly score above which a row is flagged, at the run's own `false_alarm_rate`.
         normal_scores: The scores of held-out normal rows, from which the threshold for any other rate follows.
         rarity: The histograms of a table's columns, if its score is the combined one.
         typical_errors: The unit of each column's error in that score.
         held_out_errors: The errors that `patience_steps` has measured, by step.
+        members: How many members were trained apart, each without its own fold. None before training.
         input_scales: The `input_scale` and `input_mean` of each sparse autoencoder, since a wrapper saves no config.
     """
 
@@ -75,6 +78,8 @@ class Description:
     typical_errors: list[float] = field(default_factory=list)
     held_out_errors: dict[int, float] = field(default_factory=dict)
     input_scales: list[tuple[float | None, list[float] | None]] = field(default_factory=list)
+    members: int | None = None
+    open_columns: list[str] = field(default_factory=list)
 
 
 def write_description(description: Description, folder: Path) -> None:
@@ -90,13 +95,18 @@ def read_description(folder: Path) -> Description | None:
     try:
         content = json.loads(file.read_bytes())
         if content["format_version"] <= FORMAT_VERSION:
-            return TypeAdapter(Description).validate_python(content)
+            return _reader().validate_python(content)
     except (ValueError, TypeError, KeyError) as error:
         raise CheckpointError(f"{file} is damaged. Restore it. {error!s:.300}") from error
     raise CheckpointError(
         f"{file} has format version {content['format_version']}, and this release reads up to {FORMAT_VERSION}. "
         "Upgrade trainersmith."
     )
+
+
+@cache
+def _reader() -> TypeAdapter[Description]:
+    return TypeAdapter(Description)
 
 
 def was_trained(folder: Path) -> bool:

@@ -1,34 +1,38 @@
 """What one autoencoder knows about its data: read from a saved run, or else learnt from the training rows."""
 
 import copy
+import itertools
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...collators.autoencoder import AutoencoderCollator
 from ...collators.autoencoder_columns import MEMBER
 from ...collators.autoencoder_table import Table
 from ...errors import DataError, SettingError
 from ...models.autoencoders import Autoencoder
+from ...models.boundary.probes import remembered
+from ..upstream.attributes import temporarily
 from .activations import ActivationDataset, TokenOrder
 from .anomalies import Labels, Scores, false_alarm_rate, label_text, threshold_for
 from .description import Description, SavedSettings, processor_kind, read_description, was_trained, write_description
 from .diffusers_models import save_for_diffusers
-from .held_out import MOST_HELD_OUT, Split, cross_validate, hold_out
+from .held_out import MOST_HELD_OUT, Split, cross_validate, enough_of, hold_out
 from .inference import Inference
 from .normal_rows import class_names, normal_rows
 from .rarity import Rarity
 from .reconstructor import Reconstructor
 from .rows import is_indexable, is_plain_table
 from .shapes import holds_signals
-from .table_scores import RowErrors, typical_errors
+from .table_scores import RowErrors, typical_errors, unseen_values
 from .tables import (
     LABEL_COLUMNS,
     constant_columns,
@@ -52,18 +56,20 @@ class Run:
     """
     Args:
         folder: Where the model's weights came from, if anywhere.
+        latest: The description of a run that has trained the model since.
 
     Attributes:
         is_new: False if the model was trained before, and so has to get its data as it did then.
     """
 
-    def __init__(self, folder: Path | None = None) -> None:
-        saved = None if folder is None else read_description(folder)
+    def __init__(self, folder: Path | None = None, latest: Description | None = None) -> None:
+        saved = latest or (None if folder is None else read_description(folder))
         self.description = saved or Description()
-        self.is_new = folder is None or not was_trained(folder)
+        self.is_new = saved is None and (folder is None or not was_trained(folder))
         # Before runs described themselves, a table's columns were taken in the order of their names.
         self._sorts_columns = saved is None and not self.is_new
         self._met_training_rows = self._warned_of_rate = False
+        self._described_rows: Any = None
         self._fitted_rate = false_alarm_rate(self.description.settings, self.table)
         self._normal_rows: dict[bool, tuple[Any, Any]] = {}
         self._splits: dict[int, tuple[Any, object, Split]] = {}
@@ -92,6 +98,25 @@ class Run:
             columns = [*(settings.label_names or ()), *LABEL_COLUMNS]
             self._class_names = class_names(rows, columns, label_text(settings.normal_label))
         return before != (self.table, self.description.settings)
+
+    def take_as_normal(self, rows: Any, parts: Reconstructor) -> None:
+        """Learn what is normal from the rows on which a model trains further. Its weights need the old encoding."""
+        table, description = self.table, self.description
+        if rows is self._described_rows or table is None or not table.is_scaled or not is_table(rows, parts.settings):
+            return
+        normal, self._described_rows = self.normal_rows(rows, parts), rows
+        is_new = unseen_values(encoded(normal, table), table, description).any(0)
+        names, constant = list(itertools.compress(table.names, is_new)), description.constant_columns
+        opened = [name for name in names if name not in constant]
+        description.constant_columns = [name for name in constant if name not in names]
+        description.open_columns = [*description.open_columns, *opened]
+        if opened and parts.settings.should_log:
+            logger.warning(
+                f"The columns {opened} have categories that the model's encoding lacks. It can't tell those from any "
+                "other new one, so none is flagged for being new from now on. For that, train a new model."
+            )
+        if description.rarity is not None:
+            description.rarity = _rarity(self.examples(normal, parts), table)
 
     def normal_rows(self, rows: Any, parts: Reconstructor, trains: bool = True, fits_table: bool = False) -> Any:
         """`rows` without those that are labelled as anomalies. The run remembers which label it took for normal."""
@@ -148,7 +173,7 @@ class Run:
                 raise DataError("`eval_dataset` has no normal row to fit the threshold on. Add some, or leave it out.")
             if split.held is not None and (len(rows) + 1) * rate < 1 and len(rows) < len(split.held):
                 return split.held
-        return self.examples(rows, parts)
+        return enough_of(self.examples(rows, parts))
 
     def fit_threshold(self, inference: Inference, held: Any, split: Split) -> None:
         """Fit the score's units and its threshold to the model as it is now."""
@@ -203,8 +228,22 @@ class Run:
             frame.index = pd.MultiIndex.from_product(map(range, values.shape[:2]), names=["window", "step"])
         return values.new_tensor(frame.to_numpy().copy()) if has_names is False and self.table.is_numeric else frame
 
-    def save(self, folder: Path, parts: Reconstructor, collator: Any, processor: Any) -> None:
-        """Add the description to the weights in `folder`, and whatever the model's own `from_pretrained` needs."""
+    @contextmanager
+    def with_other_threshold(self) -> Iterator[None]:
+        """The threshold and the units that are fitted in this block last only as long."""
+        own = self.description
+        with (
+            temporarily(own, threshold=None, normal_scores=[], typical_errors=own.typical_errors),
+            temporarily(self, _fitted_rate=self._fitted_rate),
+        ):
+            yield
+
+    def remember(self, parts: Reconstructor, collator: Any) -> None:
+        """Keep a table's description for another trainer of the same model, which would give it unscaled rows."""
+        has_table = self.table is not None and self.table.is_scaled
+        _memory_of(parts.module)[:] = [copy.deepcopy(self._described(parts, collator, None))] if has_table else []
+
+    def _described(self, parts: Reconstructor, collator: Any, processor: Any) -> Description:
         values = {name: getattr(parts.settings, name) for name in _SAVED}
         if isinstance(collator, AutoencoderCollator):
             processor = collator.processing_class
@@ -214,7 +253,11 @@ class Run:
         description.settings, description.processor = SavedSettings(**values), processor_kind(processor)
         description.logits_activation = parts.scale.activation  # type: ignore[assignment]
         description.input_scales = [(each.config.input_scale, each.config.input_mean) for each in parts.sparse_parts]
-        write_description(description, folder)
+        return description
+
+    def save(self, folder: Path, parts: Reconstructor, collator: Any, processor: Any) -> None:
+        """Add the description to the weights in `folder`, and whatever the model's own `from_pretrained` needs."""
+        write_description(self._described(parts, collator, processor), folder)
         save_for_diffusers(parts.module, folder)
         model: Any = parts.module
         is_whole = isinstance(model, Autoencoder) and not hasattr(model, "peft_config")
@@ -251,7 +294,7 @@ class Run:
             normal = self.normal_rows(rows, parts, fits_table=True)
             table, left_out = fit_table(normal, settings, parts.scale.bounds, _conditions(parts))
             self.description.table, self.description.constant_columns = table, constant_columns(normal, table)
-            own.id_column = id_column_of(rows, settings.id_column)
+            own.id_column, self._described_rows = id_column_of(rows, settings.id_column), rows
             self._report(left_out, settings)
             if (settings.anomaly_score or _SCORES[bool(settings.window)]) == "combined":
                 self.description.rarity = _rarity(self.examples(normal, parts), table)
@@ -277,6 +320,15 @@ class _Filled:
             raise AttributeError(name)
         value = getattr(self._given, name)
         return getattr(self._saved, name) if value is None and name in _SAVED else value
+
+
+def latest_description(module: nn.Module) -> Description | None:
+    """That of the table on which `module` was last trained in this process, if any."""
+    return copy.deepcopy(next(iter(_memory_of(module)), None))
+
+
+def _memory_of(module: nn.Module) -> list[Description]:
+    return remembered(module, "latest description", list[Description])
 
 
 def _rarity(examples: Any, table: Table) -> Rarity:

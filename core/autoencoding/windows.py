@@ -1,5 +1,6 @@
 """A table's consecutive rows as windows, and the windows' results as rows again."""
 
+import logging
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,11 @@ from ...collators.autoencoder_table import Floats, Table
 from .rows import ReadsColumns
 from .tables import PLACE, encoded
 from .time_order import SERIES_SPAN, with_places
+
+logger = logging.getLogger(__name__)
+
+_STRETCHES = 20
+_LONGEST_STRETCH = 500
 
 
 @dataclass(eq=False)
@@ -88,13 +94,24 @@ class Windows(ReadsColumns):
         steps = np.flatnonzero((self._coverage() > 0) & (self.rows >= 0))
         return steps[self.rows[steps].argsort()]
 
+    @property
+    def stretches(self) -> Any:
+        """The number of each step's stretch. None is shorter than a window, or spans two series."""
+        series, sizes = self.series, np.bincount(self.series)
+        length = max(self.length, min(len(series) // _STRETCHES, max(_LONGEST_STRETCH, 4 * self.length)))
+        counts, ranks = (sizes // length).clip(1), np.arange(len(series)) - (sizes.cumsum() - sizes)[series]
+        return (counts.cumsum() - counts)[series] + ranks * counts[series] // sizes[series]
+
     def by_row(self, batches: Iterable[Any]) -> Floats:
         """For each covered row, the mean of its values in the windows. The batches are `(windows, length, width)`."""
         sums, first = np.zeros_like(self.values), 0
         for batch in batches:
             starts, first = self.starts[first : first + len(batch)], first + len(batch)
+            # Each member of an ensemble may have the same window, and `+=` would count it once.
+            starts, places = np.unique(starts, return_index=True)
+            totals = batch if len(starts) == len(batch) else np.add.reduceat(batch, places)
             for offset in range(self.length):
-                sums[starts + offset] += batch[:, offset]
+                sums[starts + offset] += totals[:, offset]
         steps = self.covered
         means: Floats = sums[steps] / self._coverage()[steps, None]
         return means
@@ -120,3 +137,15 @@ class Windows(ReadsColumns):
     def _coverage(self) -> Any:
         edges = np.bincount(self.starts, minlength=len(self.rows) + 1)
         return (edges - np.roll(edges, self.length)).cumsum()[:-1]
+
+
+def warn_of_short_series(examples: Any) -> None:
+    """The model gets the rest of such a window as missing values, which it has seldom seen."""
+    if not isinstance(examples, Windows):
+        return
+    sizes = np.bincount(examples.series[examples.rows >= 0])
+    if count := sizes[sizes < examples.length].sum():
+        logger.warning(
+            f"{count} rows are in a series shorter than the window of {examples.length}, so they are flagged more "
+            "often than `false_alarm_rate`. Pass the rows that came before them too."
+        )

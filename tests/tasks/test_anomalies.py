@@ -122,9 +122,9 @@ def test_signals_get_a_one_dimensional_body(quick):
 def test_a_class_between_two_others_is_found_beside_a_few_unlabelled_anomalies():
     features, classes = load_iris(return_X_y=True, as_frame=True)
     train = pd.concat([features[classes != 1].sample(60, random_state=0), features[classes == 1][:2]])
-    (task := TaskTrainer({"output_dir": "run", "patience_steps": 40}, "autoencoder", train_dataset=train)).train()
+    (task := TaskTrainer({"output_dir": "run", "patience_steps": 20}, "autoencoder", train_dataset=train)).train()
     test = features.drop(train.index).assign(label=classes == 1)
-    assert task.evaluate(test)["eval_roc_auc"] > 0.85 and 40 < task.trainer.state.global_step < 3000
+    assert task.evaluate(test)["eval_roc_auc"] > 0.85 and 20 < task.trainer.state.global_step < 3000
 
 
 def test_a_setting_of_the_user_or_of_their_preset_wins_over_a_tables_defaults(monkeypatch):
@@ -139,6 +139,7 @@ def test_a_setting_of_the_user_or_of_their_preset_wins_over_a_tables_defaults(mo
     args, config = built(num_train_epochs=10, learning_rate=1e-3, noise_level=0.0, model_config={"members": 2})
     assert (args.max_steps, args.patience_steps, args.learning_rate) == (-1, None, 1e-3)
     assert (config.members, config.latent_size) == (2, 1)  # With no noise, only a narrow model can't copy.
+    assert built(noise=None)[1].latent_size == 1
     monkeypatch.setattr("trainersmith.tasks.registry._registered", {})
     register_task("patient", {"base": "autoencoder", "patience_steps": 9, "model_name": "vae"})
     args, config = built(task="patient")

@@ -79,6 +79,15 @@ def test_known_anomalies_neither_train_nor_scale_nor_set_the_threshold(labels, s
     assert trainer.evaluate(form(new))["eval_recall"] == 1
 
 
+def test_an_iterator_trains_on_the_rows_that_its_labels_and_scaling_were_read_from():
+    rows = iter(with_faults().to_dict("records"))
+    trainer, seen = trained(zeros(), rows, {"feature_columns": ["a", "b"], "anomaly_score": "error"})
+    assert seen == set(range(90))
+    np.testing.assert_allclose(
+        trainer.detect_anomalies(numbers(5, 2)).score, scores_of(numbers(5, 2), numbers(90, 0)), 1e-5
+    )
+
+
 def test_a_stream_and_a_set_of_vectors_lose_their_known_anomalies_too():
     frame = with_faults()
     stream = datasets.Dataset.from_pandas(frame, preserve_index=False).to_iterable_dataset()
@@ -137,6 +146,13 @@ def test_one_cell_that_is_no_number_is_named_and_never_costs_its_column(values, 
     assert all(part in str(error.value) for part in ("'b'", "row 41", repr(cell)))
 
 
+def test_results_line_up_with_a_dataframe_whose_rows_were_shuffled():
+    train, new = numbers(60, 0), numbers(9, 1).sample(5, random_state=0)
+    trainer, _ = trained(zeros(), train)
+    np.testing.assert_allclose(new.assign(score=trainer.detect_anomalies(new).score).score, scores_of(new, train), 1e-5)
+    pd.testing.assert_frame_equal(new - trainer.reconstruct(new), new - train.mean(), atol=1e-6)
+
+
 def test_numbers_that_are_held_as_text_are_numbers():
     train = numbers(60, 0)
     found = trained(zeros(), train.astype(str))[0].detect_anomalies(train.astype(str))
@@ -153,6 +169,32 @@ def test_precision_and_recall_are_those_of_the_flags_during_training_too():
     for metrics in (logged, trainer.evaluate()):
         assert (metrics["eval_precision"], metrics["eval_recall"]) == pytest.approx((hits / (hits + 9), hits / 30))
     assert 0 < hits < 30
+
+
+@pytest.mark.parametrize("settings", [{}, {"window": 2, "anomaly_score": "error"}])
+def test_the_threshold_comes_from_all_over_a_large_evaluation_set(settings):
+    held = pd.concat([numbers(10_000, 1), 3 * numbers(10_000, 2)])
+    settings = settings | {"false_alarm_rate": 0.1, "per_device_eval_batch_size": 10_000}
+    trainer, _ = trained(zeros(), numbers(50, 0), settings, eval_dataset=held)
+    assert trainer.detect_anomalies(held[::10]).is_anomaly.mean() == pytest.approx(0.1, abs=0.02)
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_further_training_makes_its_own_rows_the_normal_ones(reloads, caplog):
+    def table(seed, shift, **columns):
+        return numbers(900, seed, shift).assign(**{"site": "x", "valve": 5.0, "fixed": 1.0} | columns)
+
+    trainer, _ = trained(zeros(5), table(0, 0), {"anomaly_score": "combined", "false_alarm_rate": 0.1})
+    if reloads:
+        trainer.save_model("saved")
+        (trainer := trainer_for(zeros(5), settings=STILL)).load_model("saved")
+    trainer.train_dataset = table(1, 5, site="z", valve=6.0)
+    trainer.train()
+    assert trainer.detect_anomalies(table(2, 5, site="z", valve=6.0)).is_anomaly.mean() < 0.2
+    # A model of zeros reconstructs these better, so only their rarity among the new rows can flag them.
+    assert trainer.detect_anomalies(table(2, 0, site="z", valve=6.0)).is_anomaly.mean() > 0.99
+    assert trainer.detect_anomalies(table(2, 5, fixed=2.0)).reason.str.endswith("never had in fixed").all()
+    assert "['site'] have categories" in caplog.text
 
 
 def test_a_saved_run_flags_at_any_rate_or_says_that_it_cannot():

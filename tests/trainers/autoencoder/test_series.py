@@ -17,6 +17,7 @@ from tiny_autoencoders import trainer_for
 
 SERIES = {"window": 4, "time_column": "time", "series_column": "machine", "anomaly_score": "error"}
 SERIES |= {"rows": 500, "per_device_eval_batch_size": 5}
+PLOT = "trainersmith.trainers.autoencoder.plot_scores"
 
 
 def machines(*lengths):
@@ -67,7 +68,9 @@ def test_training_takes_the_standardised_windows_of_each_machine_in_order_of_tim
 
 
 @pytest.mark.parametrize("kind", ["mlp", "conv1d", "wrapper"])
-def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind):
+def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind, caplog, monkeypatch):
+    if kind != "mlp":
+        monkeypatch.setattr(PLOT, lambda *args: None)
     frame = machines(9, 2, 6).assign(label=lambda f: (f.time == 5).astype(int))
     model = mlp(input_shape=(2, 4), body="conv1d") if kind == "conv1d" else mlp()
     turn = (lambda values: values.mT) if kind == "conv1d" else (lambda values: values)
@@ -79,7 +82,7 @@ def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind)
     )
 
     found, scores = trainer.detect_anomalies(frame), np.nanmean(squares, 1)
-    assert found.index.tolist() == frame.id.tolist()
+    assert found.index.tolist() == frame.id.tolist() and "2 rows are in a series shorter than" in caplog.text
     np.testing.assert_allclose(found.score, scores, rtol=1e-4)
     np.testing.assert_allclose(found.a_share, squares[:, 0] / np.nansum(squares, 1), rtol=1e-3)
     np.testing.assert_allclose(trainer.reconstruct(frame).a, copies[:, 0] * frame.a.std(ddof=0) + frame.a.mean(), 1e-5)
@@ -92,7 +95,7 @@ def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind)
     np.testing.assert_allclose(predicted.predictions, copies, atol=1e-5)
     np.testing.assert_allclose(predicted.label_ids, np.nan_to_num(for_rows(windows, rows), nan=-100), atol=1e-5)
     assert predicted.metrics["test_roc_auc"] == pytest.approx((scores[truth, None] > scores[~truth]).mean())
-    assert Image.open("out/scores.png").height == round(110 * (1 + 1.8 * 3))
+    assert kind != "mlp" or Image.open("out/scores.png").height == round(110 * (1 + 1.8 * 3))
     if kind != "wrapper":
         assert trainer.sample(2).index.tolist() == [(window, step) for window in range(2) for step in range(4)]
 
@@ -115,6 +118,26 @@ def test_the_threshold_comes_from_whole_stretches_that_no_training_window_touche
     assert len(held) == (20 if members == 1 else 197)
 
 
+def test_the_false_alarm_rate_holds_on_a_series_whose_neighbours_resemble_each_other():
+    def drifting(rows, seed):
+        return pd.DataFrame(np.random.default_rng(seed).normal(size=(rows + 200, 24))).ewm(alpha=0.03).mean()[200:]
+
+    settings = {"window": 8, "learning_rate": 0.0, "false_alarm_rate": 0.2, "per_device_eval_batch_size": 9999}
+    model = mlp(input_shape=(8, 24), members=5)
+    (trainer := trainer_for(model, drifting(2000, 0), eval_dataset=None, settings=settings)).train()
+    assert 0.1 < trainer.detect_anomalies(drifting(4000, 1)).is_anomaly.mean() < 0.35
+
+
+def test_a_series_too_short_for_folds_has_the_same_scores_at_any_batch_size():
+    frame, settings = machines(6), SERIES | {"anomaly_score": "combined", "learning_rate": 0.0}
+    scores = []
+    for size in (1, 99):
+        own = settings | {"per_device_eval_batch_size": size}
+        (trainer := trainer_for(mlp(members=3), frame, eval_dataset=None, settings=own)).train()
+        scores.append(trainer.detect_anomalies(frame).score)
+    np.testing.assert_allclose(*scores, rtol=1e-5)
+
+
 def test_a_sensor_that_sticks_at_its_mean_is_found_though_it_is_easy_to_reconstruct():
     random = np.random.default_rng(0)
     train, new = (pd.DataFrame(random.normal(size=(rows, 2)), columns=["a", "b"]) for rows in (600, 200))
@@ -129,7 +152,9 @@ def test_a_sensor_that_sticks_at_its_mean_is_found_though_it_is_easy_to_reconstr
     assert found.b_share[100:130].min() > 0.7
 
 
-def test_a_column_that_forward_names_comes_in_windows_too():
+def test_a_column_that_forward_names_comes_in_windows_too(monkeypatch):
+    monkeypatch.setattr(PLOT, lambda *args: None)
+
     class Conditional(nn.Linear):
         def forward(self, x, shift):
             return super().forward(x) * 0 + shift[..., None]
