@@ -27,7 +27,7 @@ from ..core.checkpoints.run_folder import final_path
 from ..core.checks.buffers import BufferBackup
 from ..core.model.modes import FrozenModules, evaluating
 from ..core.model.stand_ins import as_transformers_model
-from ..core.objective.diagnosis import Diagnosis, Ledger
+from ..core.objective.diagnosis import Diagnosis, TermGradients
 from ..core.objective.side_optimizer import settle_weights
 from ..core.signatures import overrides
 from ..core.upstream.attributes import temporarily
@@ -46,7 +46,7 @@ class HookedTrainer(HookedLoop):
 
     # ---- The hooks ----
 
-    def _rehearse_step(self, ledger: Ledger, modes: Callable[[], None]) -> dict[str, Any]:
+    def _rehearse_step(self, gradients: TermGradients, modes: Callable[[], None]) -> dict[str, Any]:
         """Compute one step's losses, and return further fields of its `Diagnosis`. `modes` sets those for training."""
         raise NotImplementedError
 
@@ -69,7 +69,7 @@ class HookedTrainer(HookedLoop):
             raise SettingError("diagnose runs a training step, so it needs a train_dataset.")
         model, loss = unwrap(self.model), self._companions.loss
         loss.prepare(model)
-        ledger, buffers = Ledger(model, loss.module), BufferBackup(nn.ModuleList([model, loss.module]))
+        gradients, buffers = TermGradients(model, loss.module), BufferBackup(nn.ModuleList([model, loss.module]))
         frozen = FrozenModules(model) if self._settings.keep_frozen_in_eval else None
 
         def modes() -> None:
@@ -87,7 +87,7 @@ class HookedTrainer(HookedLoop):
                 f"{type(self).__name__}.training_step wasn't run, because it may change weights. diagnose calls "
                 "compute_loss, without what that override does to the batch, the loss or the gradient."
             )
-        apart = {"drivers": {}, "ledger": ledger, "progress": Progress(), "safeguards": None, "scorer": None}
+        apart = {"drivers": {}, "term_gradients": gradients, "progress": Progress(), "safeguards": None, "scorer": None}
         # A schedule may divide by the run's length, which isn't known before it starts.
         state = replace(copy.deepcopy(self.state), max_steps=self.state.max_steps or max(self.args.max_steps, 1))
         buffers.save()
@@ -104,13 +104,13 @@ class HookedTrainer(HookedLoop):
                 stack.enter_context(Interception(model, with_autocast))
             try:
                 with torch.enable_grad():
-                    details = self._rehearse_step(ledger, modes)
+                    details = self._rehearse_step(gradients, modes)
             except Exception as error:
                 if caveat:
                     error.add_note(caveat)
                 raise
             paths = [name for name, status in self.fast_path_report().items() if status.on]
-        return replace(ledger.diagnosis(self.accelerator), fast_paths=paths, caveat=caveat, **details)
+        return replace(gradients.diagnosis(self.accelerator), fast_paths=paths, caveat=caveat, **details)
 
     @contextmanager
     def _first_batches(self) -> Iterator[Iterator[Any]]:

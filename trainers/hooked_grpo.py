@@ -26,7 +26,7 @@ from ..core.fast.report import SKIPPED_ROWS
 from ..core.model.engines import inside_forward
 from ..core.model.forward import own_module, transformers_models
 from ..core.model.modes import without_dropout
-from ..core.objective.diagnosis import Ledger
+from ..core.objective.diagnosis import TermGradients
 from ..core.objective.terms import SOLE_TERM
 from ..core.rollouts.batches import with_advantages_cut
 from ..core.rollouts.cycle import MicroBatch
@@ -175,7 +175,7 @@ class HookedGRPOTrainer(HookedRolloutTrainer):
         elif self.neftune_noise_alpha is not None:
             reason = reason or "NEFTune's noise depends on the batch"
         self._scorer.paths.report.note(SKIPPED_ROWS, reason)
-        if reason or self._ours.ledger:
+        if reason or self._ours.term_gradients:
             return None
         # An engine waits for every gradient, and an optimizer treats a gradient of zeros otherwise than none.
         is_alone = self.accelerator.distributed_type == DistributedType.NO
@@ -245,7 +245,7 @@ class HookedGRPOTrainer(HookedRolloutTrainer):
                 self._metrics["train" if self.model.training else "eval"]["logprob_gap"].append(gap)
         return scores
 
-    def _rehearse_step(self, ledger: Ledger, modes: Callable[[], None]) -> dict[str, Any]:
+    def _rehearse_step(self, gradients: TermGradients, modes: Callable[[], None]) -> dict[str, Any]:
         steps, logs = self.args.gradient_accumulation_steps, copy.deepcopy(self._logs)
         own = {"_step": 0, "_buffered_inputs": [], "_logs": logs, "_metrics": defaultdict(lambda: defaultdict(list))}
         own |= {"current_gradient_accumulation_steps": steps}
@@ -259,7 +259,7 @@ class HookedGRPOTrainer(HookedRolloutTrainer):
                     inputs = self._prepare_inputs(rows)
                     with self.compute_loss_context_manager():
                         loss = self.compute_loss(self.model, inputs)
-                    ledger.end_batch(loss, SOLE_TERM, "override")
+                    gradients.end_batch(loss, SOLE_TERM, "override")
         columns = {"prompt": logs["prompt"], "completion": logs["completion"], "advantage": logs["advantages"]}
         columns |= {f"reward {name}": values for name, values in logs["rewards"].items() if self._has_rewards}
         return {"group": pd.DataFrame({name: list(values)[: self.num_generations] for name, values in columns.items()})}

@@ -32,7 +32,7 @@ from ..core.loading.frames import RowsAttribute, as_rows
 from ..core.loading.sets import SetBatches, SetLoader
 from ..core.model.forward import adapter_arguments
 from ..core.model.stand_ins import with_checkpointing_switch, with_transformers_config
-from ..core.objective.diagnosis import Ledger
+from ..core.objective.diagnosis import TermGradients
 from ..core.objective.direction import choose_direction
 from ..core.objective.driver import StepDriver
 from ..core.objective.side_optimizer import settle_weights
@@ -65,7 +65,7 @@ class RunState(OptimizerState):
     Attributes:
         setting_up: Upstream reads a model's config while it sets up, in the constructor and at the start of `train`.
         items_in_step: The `num_items_in_batch` of the running `training_step`, which decides whether it divides.
-        ledger: Is given the terms while a step is diagnosed.
+        term_gradients: Is given the terms while a step is diagnosed.
         own_figures: The names of the evaluation figures that upstream wouldn't have reported.
     """
 
@@ -76,7 +76,7 @@ class RunState(OptimizerState):
     scorer: Scorer | None = None
     drivers: dict[str | None, StepDriver] = field(default_factory=dict)
     term_log: TermLog = field(default_factory=TermLog)
-    ledger: Ledger | None = None
+    term_gradients: TermGradients | None = None
     staging_folder: Path | None = None
     items_in_step: Any = None
     own_figures: set[str] = field(default_factory=set)
@@ -127,7 +127,7 @@ class HookedLoop(HookedOptimizer):
     def _driver(self) -> StepDriver:
         state = self._ours
         if (name := state.set_name) not in state.drivers:
-            observer = state.ledger.add_turn if state.ledger else None
+            observer = state.term_gradients.add_turn if state.term_gradients else None
             state.drivers[name] = StepDriver(self.accelerator, self._settings, state.term_log, name, observer)
         return state.drivers[name]
 

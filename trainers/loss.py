@@ -31,7 +31,7 @@ from ..core.model.engines import inside_forward
 from ..core.model.forward import call_forward, forward_arguments, own_module, transformers_models
 from ..core.model.stock import why_not_stock
 from ..core.objective.coupling import Rerun
-from ..core.objective.diagnosis import Ledger
+from ..core.objective.diagnosis import TermGradients
 from ..core.objective.direction import choose_direction
 from ..core.objective.own_loss import has_token_labels, mean_as_term, own_count, own_loss, own_term
 from ..core.objective.reduction import OwnReduction
@@ -201,7 +201,7 @@ class LossTrainer(HookedEvaluationTrainer):
         with nullcontext() if self._fast_paths is None else without_ligers_head(self.args):
             return super().train(*args, **kwargs)
 
-    def _rehearse_step(self, ledger: Ledger, modes: Callable[[], None]) -> dict[str, Any]:
+    def _rehearse_step(self, gradients: TermGradients, modes: Callable[[], None]) -> dict[str, Any]:
         counts, steps = (
             RowCounts("train_dataset") if self._token_labels else None,
             self.args.gradient_accumulation_steps,
@@ -215,17 +215,17 @@ class LossTrainer(HookedEvaluationTrainer):
                         with self._in_set(name):
                             seen.append(batch := self._to_device(sample if name is None else sample[name]))
                             self._rehearse_batch(
-                                batch, self._ours.items_by_set[name] if name else num_items, ledger, modes
+                                batch, self._ours.items_by_set[name] if name else num_items, gradients, modes
                             )
             return self._describe_step(seen) if is_flat(seen[0]) else {}
 
-    def _rehearse_batch(self, batch: Any, num_items: Any, ledger: Ledger, modes: Callable[[], None]) -> None:
+    def _rehearse_batch(self, batch: Any, num_items: Any, gradients: TermGradients, modes: Callable[[], None]) -> None:
         modes()
         with self.compute_loss_context_manager():
             loss = self.compute_loss(self.model, copy.copy(batch), num_items_in_batch=num_items)
         divides = self._upstream_divides(num_items) and self.compute_loss_func is None
         share = loss / (self.current_gradient_accumulation_steps if divides else 1)
-        ledger.end_batch(share, *self._driver.named(dict.fromkeys((SOLE_TERM, "override"))))
+        gradients.end_batch(share, *self._driver.named(dict.fromkeys((SOLE_TERM, "override"))))
 
     def _describe_step(self, batches: list[Batch]) -> dict[str, Any]:
         return {}

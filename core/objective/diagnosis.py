@@ -71,7 +71,7 @@ class Diagnosis:
         return {title: each for title, each in sections.items() if each is not None}
 
 
-class Ledger:
+class TermGradients:
     """Adds up each term's value and gradient over a step, without touching any `.grad`."""
 
     def __init__(self, model: nn.Module, loss: nn.Module) -> None:
