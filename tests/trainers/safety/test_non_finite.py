@@ -11,15 +11,19 @@ IN_ORDER = {"train_sampling_strategy": "sequential"}
 
 
 class Averages(faulty.Regressor):
-    """Without dropout, and with a buffer that is assigned anew as well as those that are updated in place."""
+    """Without dropout, and with a buffer that is assigned anew as well as those that are updated in place.
+
+    A plain attribute says whether that buffer has its first value yet.
+    """
 
     def __init__(self):
         super().__init__()
-        self.body[2].p = 0.0
+        self.body[2].p, self.has_begun = 0.0, False
         self.register_buffer("average", torch.zeros(4))
 
     def features(self, x):
-        self.average = 0.9 * self.average + 0.1 * x.mean(0)
+        self.average = self.average.lerp(x.mean(0), 0.1 if self.has_begun else 1.0)
+        self.has_begun = True
         return self.body(x)
 
 
