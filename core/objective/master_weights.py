@@ -4,9 +4,10 @@ For the length of each step the optimizer is given the copies in place of the we
 Libraries that compensate the sum instead bring optimizers of their own, and so couldn't serve those that `optim` names.
 """
 
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
 from types import MethodType, SimpleNamespace
@@ -19,7 +20,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.optim import Optimizer
 
 from ...models.boundary.probes import HALF
-from ..upstream.optimizers import is_lomo, note_new_step
+from ..upstream.optimizers import between_hooks, is_lomo, note_new_step
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,8 @@ def keep_updates(optimizer: Any, model: nn.Module) -> None:
     if count := sum(each.numel() for each in halves & without if each.requires_grad):
         logger.warning(
             f"{count:,} weights train in half precision, where an update below about 1/256 of a weight (1/2048 in "
-            "float16) is rounded away. They can't be given single-precision copies, because your optimizer holds them "
-            "outside its param_groups too. Load the model in float32, or set master_weights=False to accept that."
+            "float16) is rounded away. They can't be given single-precision copies, because your optimizer reaches "
+            "them outside its param_groups too. Load the model in float32, or set master_weights=False to accept that."
         )
 
 
@@ -56,12 +57,13 @@ def _give_copies(optimizer: Any, seen: set[Any]) -> set[Tensor]:
         return _weights(optimizer)
     seen.add(optimizer)
     usual = {id(each) for group in optimizer.param_groups for each in (group, group["params"], optimizer.state)}
-    held = list(_contents(vars(optimizer), usual))
+    held = list(_contents([vars(optimizer), _outer_variables(type(optimizer).step)], usual))
     inner = {each for each in held if isinstance(each, Optimizer)} - seen
     without = {weight for each in inner for weight in _give_copies(each, seen)}
     own = _weights(optimizer) - (delegated := {weight for each in inner for weight in _weights(each)})
-    # Through such a reference it would step the weight itself, and the unchanged copy would then undo that.
-    if any(isinstance(each, Tensor) and each in own for each in held) and not is_lomo(optimizer):
+    # Through such a reference it would change the weight itself, which the copy would undo, or not know a copy.
+    ids = set(map(id, own))
+    if any((each if type(each) is int else id(each)) in ids for each in held) and not is_lomo(optimizer):
         return without | own
     if (own or not inner) and _ATTRIBUTE not in vars(optimizer):
         vars(optimizer)[_ATTRIBUTE] = _MasterWeights(optimizer, delegated)
@@ -70,6 +72,14 @@ def _give_copies(optimizer: Any, seen: set[Any]) -> set[Tensor]:
 
 def _weights(optimizer: Any) -> set[Tensor]:
     return {each for group in optimizer.param_groups for each in group["params"]}
+
+
+def _outer_variables(method: Callable[..., Any]) -> list[Any]:
+    """The global and enclosed variables that `method` names, such as the model."""
+    with suppress(TypeError, ValueError):  # It isn't written in Python, or a variable has no value yet.
+        names = inspect.getclosurevars(inspect.unwrap(method))
+        return [*names.nonlocals.values(), *names.globals.values()]
+    return []
 
 
 def _contents(value: Any, passed: set[int]) -> Iterator[Any]:
@@ -92,11 +102,8 @@ class _MasterWeights:
         # A scheduler has marked the method, and a later one needs it to be bound.
         @wraps(step)
         def stepping(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if not getattr(optimizer, "initialized", True) and hasattr(optimizer, "check_overrides"):
-                # bitsandbytes looks for the embeddings, whose state it keeps in 32 bits, by their identity.
-                optimizer.check_overrides()
-            with self._on_copies([each for each in self._halves() if each.grad is not None]):
-                return step(*args, **kwargs)
+            # A hook may read or change the model's own weights and gradients.
+            return between_hooks(optimizer, partial(self._step, step), args, kwargs)
 
         vars(optimizer)["step"] = MethodType(stepping, optimizer)
         vars(optimizer)["load_state_dict"] = partial(self._load, optimizer.load_state_dict)
@@ -106,6 +113,28 @@ class _MasterWeights:
         if is_lomo(optimizer):
             # It never calls `step`. During the backward pass, it asks its model for the weights.
             vars(optimizer)["model"] = SimpleNamespace(named_parameters=partial(self._lent, vars(optimizer)["model"]))
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not getattr(self._optimizer, "initialized", True) and hasattr(self._optimizer, "check_overrides"):
+            # bitsandbytes looks for the embeddings, whose state it keeps in 32 bits, by their identity.
+            self._optimizer.check_overrides()
+        closure: Any = args[0] if args else kwargs.get("closure")
+        weights = [
+            each for each in self._halves() if each.grad is not None or (callable(closure) and each.requires_grad)
+        ]
+
+        def on_weights() -> Any:
+            """The closure runs the model, so that needs the present values, and the copies need its gradients."""
+            lent.close()
+            loss = closure()
+            lent.enter_context(self._on_copies(weights))
+            return loss
+
+        if callable(closure):
+            args, kwargs = ((on_weights, *args[1:]), kwargs) if args else (args, kwargs | {"closure": on_weights})
+        with ExitStack() as lent:
+            lent.enter_context(self._on_copies(weights))
+            return step(*args, **kwargs)
 
     def _load(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Loading casts the state to the precision of the weights, so it is shown single-precision blanks."""
@@ -141,6 +170,9 @@ class _MasterWeights:
             with torch.no_grad():
                 for weight, copy in copies.items():
                     weight.copy_(copy)
+                    if type(weight) is nn.Parameter:
+                        vars(weight).update(vars(copy))
+                        vars(copy).clear()
                     # It stays the same object, because GrokAdamW looks its state up by that in a dict of its own.
                     copy.grad, self._optimizer.state[weight][_KEY] = None, copy.requires_grad_(False)
 
@@ -157,6 +189,9 @@ class _MasterWeights:
             # Where other code has changed a weight, such as by loading the best model, its copy starts anew.
             torch.where(copy.to(weight.dtype) == weight, copy, weight, out=copy)
         copy.grad = None if weight.grad is None else weight.grad.float()
+        if type(weight) is nn.Parameter:
+            # Some optimizers read a weight's settings from its attributes, or keep their state there.
+            vars(copy).update(vars(weight))
         return copy.requires_grad_()
 
     def _halves(self) -> list[Tensor]:

@@ -3,7 +3,8 @@
 import inspect
 import logging
 import sys
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import send_to_device
 
+from .attributes import temporarily
+
 logger = logging.getLogger(__name__)
 
 _LAYERS_NAME = "layer_optimizers.pt"
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _PROJECTORS = {
     "galore_torch.galore_projector": "GaLoreProjector",
     "apollo_torch.svd_projector": "GaLoreProjector",
@@ -34,6 +38,20 @@ def note_new_step(optimizer: Any) -> None:
     """With a loss scaler, accelerate calls the `step` that the optimizer had when it was prepared. This looks again."""
     if isinstance(optimizer, AcceleratedOptimizer):
         optimizer.__setstate__({})
+
+
+def between_hooks(optimizer: Any, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `step`, with the optimizer's hooks run around it and not by the optimizer's own step within it."""
+    tables = {name: vars(optimizer).get(name, {}) for name in _STEP_HOOKS}
+    before, after = tables.values()
+    args = (optimizer, *args)
+    for hook in list(before.values()):
+        args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+    with temporarily(optimizer, **{name: OrderedDict() for name, table in tables.items() if table}):
+        result = step(*args[1:], **kwargs)
+    for hook in list(after.values()):
+        hook(optimizer, args, kwargs)
+    return result
 
 
 def _layer_optimizers(optimizer: Any) -> dict[Any, Any]:

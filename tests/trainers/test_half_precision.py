@@ -97,14 +97,82 @@ class Listing(torch.optim.SGD):
             weight.data -= self.defaults["lr"] * weight.grad
 
 
+def listing(model, rate):
+    return Listing(model.parameters(), rate)
+
+
+def by_id(model, rate):
+    class ById(torch.optim.SGD):
+        def step(self, closure=None):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= self.rates.get(id(weight), 0) * weight.grad
+
+    (optimizer := ById(model.parameters())).rates = {id(model.weight): rate}
+    return optimizer
+
+
+def projecting(model, rate):
+    class Projecting(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step()
+            model.weight.data.clamp_(min=0.75)
+
+    return Projecting(model.parameters(), rate)
+
+
+def by_attribute(model, rate):
+    class ByAttribute(torch.optim.SGD):
+        def step(self, closure=None):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= getattr(weight, "rate", 0) * weight.grad
+
+    model.weight.rate = rate
+    return ByAttribute(model.parameters())
+
+
 @pytest.mark.parametrize(
-    ("kind", "rate", "end"), [(Delegating, 1e-3, 0.98), (Listing, 1e-3, 1), (Listing, 1 / 32, 0.375)]
+    ("build", "rate", "end", "loses"),
+    [
+        (lambda model, rate: Delegating(model.parameters(), rate), 1e-3, 0.98, False),
+        (by_attribute, 1e-3, 0.98, False),
+        (listing, 1e-3, 1, True),
+        (listing, 1 / 32, 0.375, True),
+        (by_id, 1 / 32, 0.375, True),
+        (projecting, 1 / 32, 0.75, True),
+    ],
 )
-def test_a_wrapped_optimizer_keeps_its_updates_and_one_that_cant_is_told_what_it_loses(kind, rate, end, caplog):
-    model = Ones()
-    trainer(model, given={"optimizers": (kind(model.parameters(), rate), None)}, max_steps=20).train()
+def test_an_optimizer_of_the_users_keeps_its_updates_or_is_told_what_it_loses(build, rate, end, loses, caplog):
+    trainer(model := Ones(), given={"optimizers": (build(model, rate), None)}, max_steps=20).train()
     assert (model.weight == torch.tensor(end).bfloat16()).all()
-    assert ("16 weights train in half precision" in caplog.text) == (kind is Listing)
+    assert ("16 weights train in half precision" in caplog.text) == loses
+
+
+def test_an_optimizers_hooks_change_the_models_own_gradients_and_weights():
+    def mask(*_):
+        model.weight.grad[0] = 0
+
+    def clamp(*_):
+        model.weight.data[1].clamp_(min=1 - 2**-7)
+
+    optimizer = torch.optim.SGD((model := Ones()).parameters(), lr=1e-3)
+    optimizer.register_step_pre_hook(mask)
+    optimizer.register_step_post_hook(clamp)
+    trainer(model, given={"optimizers": (optimizer, None)}, max_steps=20).train()
+    assert torch.equal(model.weight[:, 0], torch.tensor([1, 1 - 2**-7, 0.98, 0.98]).bfloat16())
+
+
+def test_a_step_with_a_closure_keeps_its_updates():
+    class Closing(LossTrainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            def closure():
+                model(**inputs)["loss"].backward()
+
+            self.optimizer.step(closure)
+            model.zero_grad()
+            return torch.zeros(())
+
+    weight = trained(Ones(), cls=Closing, optim="sgd", learning_rate=1e-3, max_steps=20)
+    assert (weight == torch.tensor(0.98).bfloat16()).all()
 
 
 class Linear(nn.Module):
