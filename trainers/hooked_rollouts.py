@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -510,6 +511,14 @@ class HookedRolloutTrainer(HookedTrainer, GRPOTrainer):
             self._ours.resumed = load_cycle(folder, batches, self.args)
             self._step, self._buffered_inputs = self._ours.resumed[:2]
         return epoch, batches
+
+    def load_model(self, folder: str | os.PathLike[str]) -> None:
+        super().load_model(folder)
+        self._last_loaded_step = -1  # TRL sends vLLM the weights only when the step differs from this.
+
+    def _load_weights(self, *args: Any) -> None:
+        super()._load_weights(*args)
+        self._last_loaded_step = -1
 
     def _save_run_files(self, folder: Path) -> None:
         cycle = Cycle(self._step, self._buffered_inputs)

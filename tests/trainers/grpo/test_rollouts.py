@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from datasets import Dataset
+from safetensors.torch import load_file
 from trl import GRPOTrainer
 from trl.trainer import grpo_trainer
 
@@ -285,7 +286,7 @@ def with_vllm(monkeypatch):
     rows = Dataset.from_dict({"prompt": ["abc", "def"]})
 
     def build(cls, model=None, loss=None, **settings):
-        given = {"reward_funcs": jobs.reward} | ({"loss": loss} if loss else {})
+        given = {"reward_funcs": jobs.reward, "eval_dataset": rows} | ({"loss": loss} if loss else {})
         settings |= {"use_vllm": True, "vllm_mode": "colocate", "max_steps": 2, "learning_rate": 0.1}
         return trainer(model or tiny.lm(), cls, rows, arguments=given, generation_kwargs=None, **settings)
 
@@ -313,6 +314,23 @@ def test_vllm_gets_the_settings_of_an_evaluation(with_vllm):
     own.evaluate([{"prompt": "abc"}])
     own.train()
     assert [call.get("temperature") for call in own.vllm_generation.calls] == [0, None, None]
+
+
+@pytest.mark.parametrize("how", ["load_model", "load_best_model_at_end"])
+def test_vllm_gets_weights_that_are_loaded(with_vllm, how):
+    class FirstIsBest(CustomGRPOTrainer):
+        def evaluate(self, *args, **kwargs):
+            return super().evaluate(*args, **kwargs) | {"eval_loss": self.state.global_step}
+
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    own = with_vllm(FirstIsBest, **settings, load_best_model_at_end=how != "load_model")
+    own.train()
+    if how == "load_model":
+        own.load_model("out/checkpoint-1")
+    own.evaluate()
+    torch.testing.assert_close(
+        own.vllm_generation.weights.state_dict(), load_file("out/checkpoint-1/model.safetensors")
+    )
 
 
 def test_vllm_is_refused_for_a_wrapper(with_vllm):
