@@ -21,7 +21,7 @@ from transformers.trainer_utils import (
 
 from ..core.averaging import AVERAGES_NAME, MODEL_FOLDER
 from ..core.checkpoints import weights
-from ..core.checkpoints.card import complete_card
+from ..core.checkpoints.card import complete_card, keep_rows_private
 from ..core.checkpoints.progress import Progress
 from ..core.checkpoints.run_folder import final_path
 from ..core.checks.buffers import BufferBackup
@@ -155,10 +155,6 @@ class HookedTrainer(HookedLoop):
     def _get_output_dir(self, trial: Any) -> str:
         return os.fspath(self._ours.staging_folder or super()._get_output_dir(trial))
 
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self._ours.staging_folder is None:
-            super()._push_from_checkpoint(checkpoint_folder)
-
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as `Trainer.save_model` does. A loss's parameters and a moving average are saved beside the model."""
         model, folder = unwrap(self.model), Path(output_dir or str(self.args.output_dir))
@@ -189,14 +185,6 @@ class HookedTrainer(HookedLoop):
             elif not is_sharded_at_load(model):
                 state_dict = weights.saveable(model, state_dict)
         super()._save(output_dir, state_dict)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """Write upstream's card, for any module, and add the loss's terms and how to load the model."""
-        with as_transformers_model(self.model):
-            super().create_model_card(*args, **kwargs)
-        if self.is_world_process_zero():
-            file, terms = Path(str(self.args.output_dir), "README.md"), self._ours.term_log.names
-            complete_card(file, unwrap(self.model), type(self).__name__, terms, self.hub_model_id)
 
     # ---- Loading ----
 
@@ -233,3 +221,24 @@ class HookedTrainer(HookedLoop):
             weights.load_weights(model, folder)
             return
         load_upstream()
+
+    # ---- The Hub ----
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write upstream's card, for any module, and add the loss's terms and how to load the model."""
+        with as_transformers_model(self.model):
+            super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            file, terms = Path(str(self.args.output_dir), "README.md"), self._ours.term_log.names
+            complete_card(file, unwrap(self.model), type(self).__name__, terms, self.hub_model_id)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Push as `Trainer.push_to_hub` does, without the samples and pictures of evaluation rows."""
+        if self.is_world_process_zero():
+            keep_rows_private(Path(str(self.args.output_dir)))
+        return super().push_to_hub(*args, **kwargs)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._ours.staging_folder is None and self.is_world_process_zero():
+            keep_rows_private(Path(str(self.args.output_dir)))
+            super()._push_from_checkpoint(checkpoint_folder)

@@ -1,4 +1,4 @@
-"""What we add to a model card: the objective, and how to load the model."""
+"""What goes to the Hub: a card with the objective and how to load the model, and none of the user's rows."""
 
 import re
 from collections.abc import Iterable
@@ -7,6 +7,19 @@ from pathlib import Path
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.trainer_utils import unwrap_peft_model
+
+# These show the user's rows. Upstream uploads all of `output_dir`, but `Trainer` writes nothing like them there.
+_FILES_OF_ROWS = ("samples/*-*.jsonl", "reconstructions-*.png", "scores.png")
+
+
+def keep_rows_private(folder: Path) -> None:
+    """List the files that show evaluation rows in the `.gitignore` of `folder`, which the Hub obeys."""
+    file = folder / ".gitignore"
+    lines = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
+    # A line such as `!/samples/*-*.jsonl` is the user's choice to publish them.
+    named = {line.lstrip("!/") for line in lines}
+    if new := [f"/{each}" for each in _FILES_OF_ROWS if each not in named and any(folder.glob(each))]:
+        file.write_text("\n".join([*lines, *new, ""]), encoding="utf-8")
 
 
 def complete_card(

@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,9 @@ from ...errors import CheckpointError
 from ...models import prompted_files
 from ...models.prompted_lm import PromptedLM
 from ...models.weight_files import read_weights, unshared, write_weights
+from ..checks.buffers import is_state
 from ..checks.first_steps import abridged
+from ..model.forward import transformers_models
 from ..upstream.layers import names_never_saved
 from .manifest import is_readable
 
@@ -46,7 +49,10 @@ def save_beside_adapter(model: nn.Module, state_dict: Mapping[str, Tensor], fold
     if encoder := {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}:
         write_weights(encoder, folder / PROMPT_ENCODER_NAME)
     (folder / OUTSIDE_ADAPTER_NAME).unlink(missing_ok=True)
-    if outside := {name: state_dict[name] for name in _outside_adapter(model) if name in state_dict}:
+    # Any forward may update a buffer. But in a transformers model, a package's layers hold the base's constants.
+    constant = {each for base in transformers_models(model) for each in base.modules() if _is_from_a_package(each)}
+    names = _outside_adapter(model, lambda module: module not in constant or _tracks_statistics(module))
+    if outside := {name: state_dict[name] for name in names if name in state_dict}:
         write_weights(outside, folder / OUTSIDE_ADAPTER_NAME)
 
 
@@ -56,15 +62,15 @@ def load_beside_adapter(model: nn.Module, folder: Path) -> None:
     loaded = _load_into(model, read_weights(file), file) if file.exists() else set()
     if unexpected := sorted(loaded - model.state_dict().keys()):
         logger.warning(f"{file} has keys that the model lacks, which go unused: {abridged(unexpected)}.")
-    if missing := [name for name in _outside_adapter(model) if name not in loaded]:
+    if missing := [name for name in _outside_adapter(model, _tracks_statistics) if name not in loaded]:
         logger.warning(
             f"{folder} holds an adapter without {abridged(missing)}. Training changes these too, but they keep their "
             "present values, so the model may not be the one that was saved."
         )
 
 
-def _outside_adapter(model: Any) -> list[str]:
-    """The trainable parameters and running statistics that no adapter's file holds."""
+def _outside_adapter(model: Any, has_buffers: Callable[[nn.Module], bool]) -> list[str]:
+    """The trainable parameters, and the buffers of these modules, that no adapter's file holds."""
     from peft import get_peft_model_state_dict
 
     state = model.state_dict(keep_vars=True)
@@ -74,8 +80,9 @@ def _outside_adapter(model: Any) -> list[str]:
         if not adapter.is_prompt_learning or adapter.modules_to_save
         for value in get_peft_model_state_dict(model, state, name, save_embedding_layers=False).values()
     }
-    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
-    statistics = {id(buffer) for module in norms for buffer in module.buffers()}
+    statistics = {
+        id(each) for module in filter(has_buffers, model.modules()) for each in module.buffers(False) if is_state(each)
+    }
     return [
         name
         for name, value in state.items()
@@ -84,6 +91,16 @@ def _outside_adapter(model: Any) -> list[str]:
         and not name.startswith("prompt_encoder.")
         and not model.peft_config.keys() & name.split(".")
     ]
+
+
+def _is_from_a_package(module: nn.Module) -> bool:
+    home = type(module).__module__
+    file = getattr(sys.modules.get(home), "__file__", None) or ""
+    return home.startswith(("torch.", "transformers.", "peft.")) or "-packages" in file
+
+
+def _tracks_statistics(module: nn.Module) -> bool:
+    return bool(getattr(module, "track_running_stats", False))
 
 
 def is_plain(model: nn.Module, folder: Path) -> bool:

@@ -175,7 +175,7 @@ class LossParameters:
         if not (state := self._state(model)):
             return
         if not (file := folder / WEIGHTS_NAME).exists():
-            if self.trained:
+            if self._trainable(model):
                 logger.warning(f"{folder} has no {WEIGHTS_NAME}, so the loss's parameters keep their present values.")
             return
         saved, advice = read_weights(file), "Build the loss as it was when it was saved."

@@ -64,13 +64,18 @@ def state_of(trainer):
 
 
 class Hub:
-    """Each repository is a folder."""
+    """Each repository is a folder. Like the Hub, it leaves out what the `.gitignore` of an upload names."""
 
     def create_repo(self, name, **_):
         return SimpleNamespace(repo_id=f"someone/{name}")
 
     def upload_folder(self, folder_path, repo_id, **_):
-        shutil.copytree(folder_path, repo_id)
+        rules = Path(folder_path, ".gitignore")
+        patterns = rules.read_text().split() if rules.exists() else []
+        shutil.copytree(folder_path, repo_id, dirs_exist_ok=True)
+        for file in [file for each in patterns if each[0] != "!" for file in Path(repo_id).glob(each.lstrip("/"))]:
+            file.unlink()
+        return SimpleNamespace(done=lambda: True)
 
 
 def load_and_push_all():
@@ -147,3 +152,46 @@ def test_load_model_brings_the_moving_average(folder):
     for name in "model", "ema_model":
         torch.testing.assert_close(getattr(second, name).state_dict(), getattr(first, name).state_dict())
     assert second.evaluate()["eval_loss"] == pytest.approx(first.evaluate()["eval_loss"])
+
+
+@pytest.mark.parametrize("during_training", [False, True])
+def test_a_push_leaves_out_the_samples_of_evaluation_rows(during_training, monkeypatch):
+    monkeypatch.setattr(transformers.trainer, "hf_api", Hub)
+    settings = {"predict_with_generate": True, "generation_max_length": 24, "push_to_hub": during_training}
+    args = tiny.arguments(ts.CausalLMArguments, eval_strategy="steps", save_strategy="steps", **settings)
+    trainer = ts.CausalLMTrainer(tiny.lm(), args, None, jobs.pairs(), jobs.pairs()[:1], tiny.tokenizer())
+    Path("out/.gitignore").write_text("notes.txt")
+    trainer.train()
+    if not during_training:
+        trainer.push_to_hub()
+    assert list(Path("out/samples").iterdir()) and not list(Path("someone/out/samples").iterdir())
+    assert Path("someone/out/model.safetensors").exists() and "notes.txt\n" in Path("out/.gitignore").read_text()
+
+
+def test_a_buffer_beside_an_adapter_is_loaded_and_resumed():
+    class Centred(jobs.Network):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.zeros(()))
+
+        def forward(self, x):
+            return super().forward(x - self.steps.add_(1))
+
+    def build(**settings):
+        model = peft.get_peft_model(Centred(), peft.LoraConfig(target_modules=["0"]))
+        args = jobs.arguments(accumulation=1, max_steps=3, **settings)
+        return ts.LossTrainer(model, args, None, [{"x": torch.ones(4)}] * 4, loss=lambda outputs, batch: outputs.cos())
+
+    (first := build()).train()
+    first.save_model("saved")
+    (loaded := build()).load_model("saved")
+    (resumed := build(output_dir="resumed")).train("out/checkpoint-1")
+    for each in loaded, resumed:
+        assert each.model.steps == 3
+        torch.testing.assert_close(each.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
+
+
+def test_load_model_says_that_a_folder_lacks_the_losss_parameters(caplog):
+    supervised(Wrapper()).save_model("saved")
+    supervised(Wrapper(), loss=Tempered()).load_model("saved")
+    assert "saved has no loss.safetensors" in caplog.text

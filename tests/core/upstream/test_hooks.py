@@ -94,7 +94,8 @@ def test_upstream_still_calls_each_method_that_we_override(ours, upstream, pinne
 
         return method
 
-    names = {*pinned, *overridden(ours, upstream)} - {"train", "hyperparameter_search", "create_model_card"}
+    called_by_users = {"train", "hyperparameter_search", "create_model_card", "push_to_hub"}
+    names = {*pinned, *overridden(ours, upstream)} - called_by_users
     cls = type("Spy", (upstream,), {name: spy(name) for name in names})
     settings = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
     settings |= {"max_grad_norm": 1.0}
