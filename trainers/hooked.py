@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import torch
-from accelerate.utils import convert_to_fp32
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from transformers import PreTrainedModel
@@ -24,19 +22,17 @@ from ..core.checkpoints import weights
 from ..core.checkpoints.card import complete_card, keep_rows_private
 from ..core.checkpoints.progress import Progress
 from ..core.checkpoints.run_folder import final_path
-from ..core.checks.buffers import BufferBackup
+from ..core.checks.snapshot import restoring
 from ..core.model.modes import FrozenModules, evaluating
 from ..core.model.stand_ins import as_transformers_model
-from ..core.objective.diagnosis import Diagnosis, TermGradients
+from ..core.objective.diagnosis import Diagnosis, TermGradients, as_in_training
 from ..core.objective.side_optimizer import settle_weights
 from ..core.signatures import overrides
 from ..core.upstream.attributes import temporarily
 from ..core.upstream.engine import is_sharded_at_load, unwrap
-from ..core.upstream.layers import checkpoints_reentrantly
 from ..core.upstream.optimizers import save_layers
 from ..errors import SettingError
-from ..models.boundary.interception import Interception
-from ..models.boundary.probes import without_checkpointing
+from ..losses.base import components
 from ..models.boundary.randomness import RandomState
 from .hooked_loop import HookedLoop
 
@@ -69,17 +65,13 @@ class HookedTrainer(HookedLoop):
             raise SettingError("diagnose runs a training step, so it needs a train_dataset.")
         model, loss = unwrap(self.model), self._companions.loss
         loss.prepare(model)
-        gradients, buffers = TermGradients(model, loss.module), BufferBackup(nn.ModuleList([model, loss.module]))
-        frozen = FrozenModules(model) if self._settings.keep_frozen_in_eval else None
+        adds = any(hasattr(self, name) and overrides(self, name) for name in ("compute_loss", "_compute_loss"))
+        gradients, frozen = TermGradients(model, loss.module, adds), FrozenModules(model)
 
         def modes() -> None:
             model.train()
-            if frozen:
+            if self._settings.keep_frozen_in_eval:
                 frozen.hold()
-
-        def with_autocast(_: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            with self.accelerator.autocast():
-                return convert_to_fp32(forward(*args, **kwargs))
 
         caveat = None
         if overrides(self, "training_step"):
@@ -87,24 +79,15 @@ class HookedTrainer(HookedLoop):
                 f"{type(self).__name__}.training_step wasn't run, because it may change weights. diagnose calls "
                 "compute_loss, without what that override does to the batch, the loss or the gradient."
             )
-        apart = {"drivers": {}, "term_gradients": gradients, "progress": Progress(), "safeguards": None, "scorer": None}
-        # A schedule may divide by the run's length, which isn't known before it starts.
-        state = replace(copy.deepcopy(self.state), max_steps=self.state.max_steps or max(self.args.max_steps, 1))
-        buffers.save()
-        with ExitStack() as stack, temporarily(self._ours, **apart), temporarily(self, state=state):
-            stack.enter_context(RandomState(self.args.device).replayed())
-            stack.callback(buffers.restore)
-            stack.enter_context(evaluating(model))
+        with evaluating(model), ExitStack() as stack:
+            # This comes before the copy, because a module may unmerge its weights when it starts to train.
             modes()
-            # Reentrant checkpointing allows no gradient of a single term, so it is turned off.
-            with torch.set_grad_enabled(not checkpoints_reentrantly(model)):
-                stack.enter_context(without_checkpointing(model))
-            if self.accelerator.mixed_precision != "no":
-                # As in training, the model runs in mixed precision, and the loss doesn't.
-                stack.enter_context(Interception(model, with_autocast))
+            stack.callback(frozen.release)
+            stack.enter_context(self._leaving_no_trace())
+            stack.enter_context(temporarily(self._ours, term_gradients=gradients))
+            stack.enter_context(as_in_training(model, self.processing_class, self.accelerator))
             try:
-                with torch.enable_grad():
-                    details = self._rehearse_step(gradients, modes)
+                details = self._rehearse_step(gradients, modes)
             except Exception as error:
                 if caveat:
                     error.add_note(caveat)
@@ -113,9 +96,29 @@ class HookedTrainer(HookedLoop):
         return replace(gradients.diagnosis(self.accelerator), fast_paths=paths, caveat=caveat, **details)
 
     @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """In this block a step runs apart from any run. After it, the trainer and the user's objects are as before."""
+        collators = [self.data_collator, *getattr(self._ours, "collators", {}).values()]
+        losses = [self._companions.loss.module, *components(self._whole_loss()), *getattr(self, "reward_funcs", ())]
+        apart = {"drivers": {}, "progress": Progress(), "safeguards": None, "scorer": None}
+        fitted: dict[str, Any] = {}
+        with ExitStack() as stack:
+            # An autoencoder fits its collator only once, when it first reads the data.
+            stack.callback(vars(self).update, fitted)
+            stack.enter_context(restoring([self, *collators, *losses]))
+            stack.callback(lambda: fitted.update(data_collator=self.data_collator))
+            stack.enter_context(RandomState(self.args.device).replayed())
+            stack.enter_context(temporarily(self._ours, **apart))
+            self.state = copy.deepcopy(self.state)
+            yield
+
+    @contextmanager
     def _first_batches(self) -> Iterator[Iterator[Any]]:
         """The batches of a new training loader, of which accelerate keeps no record."""
         batches = iter(loader := self.get_train_dataloader())
+        if not self.state.max_steps:
+            # A weight's schedule may read the run's length.
+            self.state.num_train_epochs, *_, self.state.max_steps = self.set_initial_training_values(self.args, loader)
         try:
             yield batches
         finally:
