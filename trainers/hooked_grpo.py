@@ -46,7 +46,8 @@ from ..core.upstream.engine import unwrap
 from ..losses.term import Term
 from ..models.boundary.interception import Interception, forward_restored
 from .grpo_token_loss import token_losses
-from .hooked_rollouts import HookedRolloutTrainer, RolloutState
+from .hooked_dynamic import HookedDynamicTrainer
+from .hooked_rollouts import RolloutState
 
 _AROUND_THE_LOSS = ("training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 
@@ -67,7 +68,7 @@ class ScoringState(RolloutState):
     skipping: Skipping | None = None
 
 
-class HookedGRPOTrainer(HookedRolloutTrainer):
+class HookedGRPOTrainer(HookedDynamicTrainer):
     """The parent of the GRPO trainers."""
 
     _ours = OwnState(ScoringState)

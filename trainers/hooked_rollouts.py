@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,6 @@ from transformers.utils.chat_template_utils import get_json_schema
 from trl.models.utils import unwrap_model_for_generation
 from trl.trainer.grpo_trainer import GRPOTrainer
 
-from ..collators.columns import columns_of
 from ..collators.text import without_second_bos
 from ..core.checks.launch import refuse_fsdp1
 from ..core.loading.frames import as_rows
@@ -42,11 +41,9 @@ from ..core.rollouts.cycle import (
     save_cycle,
     with_groups_together,
 )
-from ..core.rollouts.dynamic import Rollout, fresh_numbers, rewards_of, with_flat_groups_replaced
 from ..core.rollouts.evaluation import RolloutEvaluation
 from ..core.rollouts.rows import (
     ENV_MASK,
-    ROW_NUMBER,
     NumberedRows,
     PromptOrder,
     Prompts,
@@ -60,7 +57,6 @@ from ..core.sampling.tokens import Completions
 from ..core.settings import OwnState
 from ..core.signatures import by_name
 from ..core.upstream.attributes import temporarily
-from ..errors import SettingError
 from .hooked import HookedTrainer
 from .hooked_loop import RunState
 
@@ -87,10 +83,6 @@ class RolloutState(RunState):
     resumed: Cycle | None = None
     stalls: StallMonitor = field(default_factory=StallMonitor)
     evaluation: RolloutEvaluation | None = None
-
-
-class _Rewarded(Exception):
-    """Ends TRL's round once it has its rewards."""
 
 
 def no_reward(prompts: Sequence[Any], **_: Any) -> list[float]:
@@ -158,6 +150,11 @@ class HookedRolloutTrainer(HookedTrainer, GRPOTrainer):
     def _prepared(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """A round's micro-batches as they are to be trained on."""
         return micro_batches
+
+    @property
+    def _replaces_rows(self) -> bool:
+        """Whether a round may train on other rows than the loader's, which a checkpoint then has to name."""
+        return False
 
     # ---- TRL's private state, under names of ours ----
 
@@ -262,10 +259,7 @@ class HookedRolloutTrainer(HookedTrainer, GRPOTrainer):
     def _generate_and_score_completions(self, inputs: Sequence[Any]) -> MicroBatch:
         if self._ours.evaluation is not None and not self._ours.evaluation.has_begun:
             self._ours.evaluation.begin_batch(len(inputs))
-        if self.model.training and self._dynamic_rounds:
-            current, output = self._dynamic_round(inputs)
-        else:
-            output = self._run_round(current := self._new_round(inputs))
+        current, output = self._play_round(inputs)
         self._watch(current, output)
         if (
             self.model.training
@@ -282,6 +276,10 @@ class HookedRolloutTrainer(HookedTrainer, GRPOTrainer):
             logged.clear()
             logged.extend([*kept, *own[1].tolist()])
         return output
+
+    def _play_round(self, rows: Sequence[Any]) -> tuple[Round, MicroBatch]:
+        current = self._new_round(rows)
+        return current, self._run_round(current)
 
     def _run_round(self, current: Round, prompts: Sequence[Any] | None = None) -> MicroBatch:
         """TRL's round on these rows. `prompts` replace their own."""
@@ -409,91 +407,6 @@ class HookedRolloutTrainer(HookedTrainer, GRPOTrainer):
                 self._ours.evaluation.keep_completions(prompts, completions, inputs, rewards)
         return rewards
 
-    # ---- Dynamic sampling ----
-
-    @property
-    def _dynamic_rounds(self) -> int:
-        return int(getattr(self._settings, "dynamic_sampling_rounds", 0))
-
-    def _dynamic_round(self, rows: Sequence[Any]) -> tuple[Round, MicroBatch]:
-        if (dataset := self._ours.rows) is None:
-            raise SettingError(
-                "dynamic_sampling_rounds draws further prompts at random, which a stream doesn't allow. Pass a list or "
-                "a Dataset."
-            )
-
-        def own(values: list[Any]) -> list[Any]:
-            size = len(values) // self.args.world_size
-            return values[self.args.process_index * size :][:size]
-
-        first = self._rollouts(rows)
-        used = {each.row.get(ROW_NUMBER, -1) for each in first} - {-1}
-        rollouts, share = with_flat_groups_replaced(
-            first,
-            lambda numbers: self._rollouts(dataset.__getitems__(own(numbers))),
-            fresh_numbers(len(dataset), used, f"{self.args.seed} {self._step}"),
-            self.reward_weights,
-            group_size=self.num_generations,
-            processes=self.args.world_size,
-            rounds=self._dynamic_rounds,
-        )
-        metrics = self._metrics["train"]
-        metrics["dynamic_sampling/replaced"].append(share)
-        metrics["dynamic_sampling/first_reward"].append(rewards_of(first, self.reward_weights).nanmean().item())
-        return self._round_of(own(rollouts), torch.tensor([each.rewards for each in rollouts], device=self.args.device))
-
-    def _rollouts(self, rows: Sequence[Any]) -> list[Rollout]:
-        """Run a round as far as its rewards. The result covers all processes."""
-        current, generate, calculate = self._new_round(rows), self._generate, self._calculate_rewards
-        seen: list[Any] = []
-
-        def noting(prompts: list[Any]) -> Any:
-            seen.extend([prompts, generate(prompts)])
-            return seen[-1]
-
-        def ending(*args: Any, **kwargs: Any) -> Tensor:
-            seen.append(calculate(*args, **kwargs).tolist()[self.args.process_index * len(rows) :])
-            raise _Rewarded
-
-        unscored = {"_get_per_token_logps_and_entropies": lambda *_, **__: (None, None, None)}
-        with suppress(_Rewarded), temporarily(self, _generate=noting, _calculate_rewards=ending, **unscored):
-            self._run_round(current)
-        (prompts, made, rewards), logged = seen, dict(self._pending_extra_logs)
-        self._pending_extra_logs.clear()
-        log_probs = (current.first_turn and current.first_turn.log_probs) or [[]] * len(rows)
-        rollouts: list[Rollout] = gather_object(
-            [
-                Rollout(
-                    dict(row),
-                    {name: values[place] for name, values in current.prompts.added.items()},
-                    prompts[place],
-                    tuple(part[place] if isinstance(part, list) and part else None for part in made),
-                    log_probs[place],
-                    {name: values[place] for name, values in logged.items()},
-                    rewards[place],
-                )
-                for place, row in enumerate(rows)
-            ]
-        )
-        return rollouts
-
-    def _round_of(self, rollouts: list[Rollout], rewards: Tensor) -> tuple[Round, MicroBatch]:
-        """Have TRL finish a round whose completions and rewards are known."""
-        rows, added, prompts, generated, log_probs, logged, _ = map(list, zip(*rollouts, strict=True))
-        current = self._new_round(rows)
-        current.prompts.add(columns_of(added))
-        made: list[Any] = [
-            list(part) if any(each is not None for each in part) else None for part in zip(*generated, strict=True)
-        ]
-        made[2] = made[2] and [mask or [1] * len(ids) for mask, ids in zip(made[2], made[1], strict=True)]
-        current.first_turn = Completions(made[1], log_probs)
-        self._pending_extra_logs.update(columns_of(logged))
-        known = {"_generate": lambda _: tuple(made), "_calculate_rewards": lambda *_, **__: rewards}
-        # The environments have played their part, and must not be reset again.
-        observed = prompts if self.environments else None
-        with temporarily(self, **known, environment_factories=None, environments=None):
-            return current, self._run_round(current, observed)
-
     # ---- Starting, saving and resuming ----
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -523,6 +436,6 @@ class HookedRolloutTrainer(HookedTrainer, GRPOTrainer):
     def _save_run_files(self, folder: Path) -> None:
         cycle = Cycle(self._step, self._buffered_inputs)
         if (current := self._ours.training_round) is not None:
-            numbers = current.prompts.numbers if self._dynamic_rounds else None
+            numbers = current.prompts.numbers if self._replaces_rows else None
             cycle = cycle._replace(numbers=numbers, added=current.prompts.added)
         save_cycle(folder, cycle, self.args)
