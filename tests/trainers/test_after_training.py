@@ -102,8 +102,10 @@ def test_a_fresh_process_loads_what_was_trained_writes_the_same_text_and_pushes_
         trainer.save_model(name)
         expected[name] = state_of(trainer)
     path = os.pathsep.join([tiny.PYTHONPATH, str(Path(__file__).parent)])
+    # The garbage collector would walk all that the imports create, at every `train()` and at the exit.
+    imports = f"import gc; gc.disable(); import {Path(__file__).stem} as each; gc.freeze()"
     subprocess.run(
-        [sys.executable, "-c", f"import {Path(__file__).stem} as each; each.load_and_push_all()"],
+        [sys.executable, "-c", f"{imports}; each.load_and_push_all(); gc.freeze()"],
         env=os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"},
         check=True,
     )

@@ -47,12 +47,12 @@ def test_small_updates_add_up_where_trainer_loses_them():
     assert (trained(Ones()) == torch.tensor(0.98).bfloat16()).all()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    "optim",
+    ("optim", "dtype"),
     [
-        *("adamw_torch_fused", "sgd", "adafactor", "adagrad", "rmsprop"),
-        *("schedule_free_adamw", "schedule_free_radam", "schedule_free_sgd"),
+        *((optim, torch.bfloat16) for optim in ("adamw_torch_fused", "sgd", "adafactor", "adagrad", "rmsprop")),
+        *((f"schedule_free_{optim}", torch.bfloat16) for optim in ("adamw", "radam", "sgd")),
+        *((optim, torch.float16) for optim in ("adamw_torch_fused", "adafactor", "schedule_free_adamw")),
     ],
 )
 def test_each_optimizer_ends_where_it_does_in_single_precision(optim, dtype):

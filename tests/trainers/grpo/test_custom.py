@@ -88,7 +88,7 @@ def test_a_stock_model_trains_as_under_trl(settings):
     family, gradients = settings.pop("family", "llama"), []
     for cls in (GRPOTrainer, CustomGRPOTrainer):
         rows = Dataset.from_dict({"prompt": PROMPTS})
-        model = tiny.lm(family)
+        model = tiny.lm(family, num_hidden_layers=1)
         model.generation_config.eos_token_id = policies.ENDS
         grpo = trainer(model, cls, rows, GRPOConfig, learning_rate=0.1, generation_kwargs=None, **settings)
         gradients.append(tiny.trained_gradient(grpo))

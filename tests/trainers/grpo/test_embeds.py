@@ -70,7 +70,10 @@ JOBS = {
 @pytest.mark.parametrize("name", JOBS)
 def test_one_step_is_the_policy_gradient_of_each_row_alone(name):
     lm, encoder, settings = JOBS[name]()
-    grpo = trainer(lm, encoder, per_device_train_batch_size=2, accumulation=8, temperature=0.7, beta=0.1, **settings)
+    # Two rows are half of a group, and eight hold prompts of two lengths.
+    rows = 2 if name in ("gpt2", "forward only", "lora") else 8
+    settings |= {"per_device_train_batch_size": rows, "accumulation": 16 // rows}
+    grpo = trainer(lm, encoder, temperature=0.7, beta=0.1, **settings)
     before = copy.deepcopy(grpo.model)
     gradient = tiny.trained_gradient(grpo)
     expected = policies.policy_gradient(before, grpo.reward_funcs[0].rows, log_probs_alone, temperature=0.7)

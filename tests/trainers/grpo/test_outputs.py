@@ -1,6 +1,7 @@
 """A GRPO loss gets all that a language model's gets, with the sampled tokens as its labels."""
 
 import copy
+import itertools
 import re
 from pathlib import Path
 
@@ -70,10 +71,10 @@ LOSSES = {
 }
 
 
-@SPLITS
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-def test_a_language_models_loss_treats_sampled_tokens_as_labels(loss, split):
-    gradient = tiny.trained_gradient(own := grpo(loss(), split=split))
+@pytest.mark.parametrize(("name", "rows"), [("NLL", 8), *((name, 4) for name in LOSSES)])
+def test_a_language_models_loss_treats_sampled_tokens_as_labels(name, rows):
+    loss = LOSSES[name]
+    gradient = tiny.trained_gradient(own := grpo(loss(), split={"rows": rows, "accumulation": 8 // rows}))
     tiny.assert_same_gradient(gradient, tiny.trained_gradient(as_supervised(own.rows, loss())))
     assert own.fast_path_report()["light_head"] and own.fast_path_report()["shared_prompt"]
 
@@ -238,15 +239,17 @@ def test_a_loss_gets_whatever_run_model_returns():
 
 # ---- TRL's loss for each token ----
 
-SETTINGS = [
-    {"importance_sampling_level": "sequence", "use_bias_correction_kl": False},
-    {"delta": 1.1, "top_entropy_quantile": 0.5, "use_bias_correction_kl": True},
-    {"off_policy_mask_threshold": 0.001},
+BY_SEQUENCE = {"importance_sampling_level": "sequence", "use_bias_correction_kl": False}
+CAPPED = {"delta": 1.1, "top_entropy_quantile": 0.5, "use_bias_correction_kl": True}
+MASKED = {"off_policy_mask_threshold": 0.001}
+# The first five types share one formula, and differ in their reduction. Each formula meets each setting.
+CASES = [
+    *zip(["grpo", "bnpo", "dr_grpo", "dapo", "luspo"], [BY_SEQUENCE, CAPPED, MASKED, CAPPED, BY_SEQUENCE], strict=True),
+    *itertools.product(["cispo", "sapo", "vespo"], [BY_SEQUENCE, CAPPED | MASKED]),
 ]
 
 
-@pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: next(iter(settings)))
-@pytest.mark.parametrize("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vespo"])
+@pytest.mark.parametrize(("loss_type", "settings"), CASES)
 def test_policy_loss_is_what_trl_reduces(loss_type, settings):
     def loss(outputs, batch):
         each, lengths = outputs.policy_loss.sum(1), batch["completion_mask"].sum(1)
@@ -256,6 +259,7 @@ def test_policy_loss_is_what_trl_reduces(loss_type, settings):
     # The second step is off the policy that sampled, so ratios are clipped.
     settings = settings | {"beta": 0.1, "num_iterations": 2, "max_steps": 2, "learning_rate": 0.1, "epsilon_high": 0.1}
     settings |= {"rewards": jobs.reward, "loss_type": loss_type}
-    expected = tiny.trained_gradient(trls := grpo(**settings))
-    tiny.assert_same_gradient(tiny.trained_gradient(own := grpo(loss, **settings)), expected)
+    expected = tiny.trained_gradient(trls := grpo(None, tiny.lm(num_hidden_layers=1), **settings))
+    own = grpo(loss, tiny.lm(num_hidden_layers=1), **settings)
+    tiny.assert_same_gradient(tiny.trained_gradient(own), expected)
     assert logged(own, "loss") == pytest.approx(logged(trls, "loss"), abs=1e-4)

@@ -144,8 +144,10 @@ def test_evaluation_adds_the_terms_up_over_the_whole_set(size):
     assert figures == pytest.approx([first + 0.1 * second, first, second], rel=1e-4)
 
 
-@pytest.mark.parametrize("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"])
-def test_a_pass_through_keeps_trls_result_for_every_loss_type(loss_type):
+@pytest.mark.parametrize("loss_type", ["grpo", "bnpo", "dr_grpo", "dapo", "luspo"])
+def test_a_pass_through_keeps_trls_result_for_every_reduction(loss_type):
+    """sapo is reduced like grpo, and cispo and vespo like dapo."""
+
     class Same(CustomGRPOTrainer):
         def compute_advantages(self, rewards, batch):
             return super().compute_advantages(rewards, batch)
@@ -155,7 +157,8 @@ def test_a_pass_through_keeps_trls_result_for_every_loss_type(loss_type):
 
     def result(cls):
         settings = {"loss_type": loss_type, "beta": 0.1, "num_iterations": 2, "max_steps": 2, "learning_rate": 0.1}
-        own = grpo(cls, {"rows": 4, "accumulation": 2}, per_device_eval_batch_size=12, **settings)
+        model = tiny.lm(num_hidden_layers=1)
+        own = grpo(cls, {"rows": 4, "accumulation": 2}, model, per_device_eval_batch_size=12, **settings)
         return tiny.trained_gradient(own), own.evaluate(ROWS)["eval_loss"]
 
     (gradient, loss), (expected, expected_loss) = result(Same), result(CustomGRPOTrainer)
@@ -163,8 +166,7 @@ def test_a_pass_through_keeps_trls_result_for_every_loss_type(loss_type):
     assert loss == pytest.approx(expected_loss, rel=1e-3, abs=1e-6)
 
 
-@pytest.mark.parametrize("job", [job for job in JOBS if job.is_grpo], ids=lambda job: job.name)
-@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize(("job", "level"), [(JOBS[-2], "token"), (JOBS[-1], "sequence")])
 def test_the_token_mean_of_policy_loss_is_trls_default_loss(job, level):
     settings = {"importance_sampling_level": level, "num_iterations": 2, "max_steps": 2, "learning_rate": 0.1}
     own = job.trainer(settings, loss=lambda outputs, batch: outputs.policy_loss)

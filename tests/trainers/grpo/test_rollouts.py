@@ -246,9 +246,9 @@ def test_evaluation_samples_with_its_own_settings_and_training_keeps_its_own():
     ],
 )
 def test_a_run_that_cannot_learn_says_so_once_after_ten_steps(settings, cause, caplog):
-    trainer(tiny.lm(), max_steps=9, max_completion_length=1, **settings).train()
+    trainer(policies.Recurrent(), max_steps=9, max_completion_length=1, **settings).train()
     assert "nothing to learn" not in caplog.text
-    trainer(tiny.lm(), max_steps=12, max_completion_length=1, **settings).train()
+    trainer(policies.Recurrent(), max_steps=12, max_completion_length=1, **settings).train()
     assert caplog.text.count("nothing to learn") == 1 and cause in caplog.text and "it wrote" in caplog.text
 
 
@@ -259,7 +259,7 @@ class Engine:
     """Stands in for TRL's `VLLMGeneration`. Like vLLM, it has its own weights, and slightly other log-probabilities."""
 
     def __init__(self, model, generation_kwargs, **_):
-        self.policy, self.weights, self.generation_kwargs = model, tiny.lm(), generation_kwargs
+        self.policy, self.weights, self.generation_kwargs = model, tiny.lm(num_hidden_layers=1), generation_kwargs
         self.draws, self.calls = torch.Generator().manual_seed(0), []
 
     def sync_weights(self):
@@ -288,7 +288,8 @@ def with_vllm(monkeypatch):
     def build(cls, model=None, loss=None, **settings):
         given = {"reward_funcs": jobs.reward, "eval_dataset": rows} | ({"loss": loss} if loss else {})
         settings |= {"use_vllm": True, "vllm_mode": "colocate", "max_steps": 2, "learning_rate": 0.1}
-        return trainer(model or tiny.lm(), cls, rows, arguments=given, generation_kwargs=None, **settings)
+        model = model or tiny.lm(num_hidden_layers=1)
+        return trainer(model, cls, rows, arguments=given, generation_kwargs=None, **settings)
 
     return build
 

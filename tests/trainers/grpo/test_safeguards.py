@@ -30,12 +30,16 @@ def tied():
     return model
 
 
-def trainer(build=tiny.lm, embeds=False, **settings):
+def one_layer():
+    return tiny.lm(num_hidden_layers=1)
+
+
+def trainer(build=one_layer, embeds=False, **settings):
     torch.manual_seed(0)
     if embeds:
         arguments = {"prompt_encoder": nn.Linear(4, 16)}
         settings |= {"cls": EmbedsGRPOTrainer, "rows": VECTORS, "arguments": arguments}
-    return policies.trainer(build(), **(SAVING | settings))
+    return policies.trainer(build(), **(SAVING | {"max_completion_length": 3} | settings))
 
 
 def assert_same_weights(first, second):
@@ -52,7 +56,7 @@ RUNS = {
     "moving reference": ({"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 2}, [3]),
     "stream": ({"rows": Dataset.from_dict({"prompt": PROMPTS * 3}).to_iterable_dataset(), "num_iterations": 2}, [3]),
     "embeds": (
-        {"embeds": True, "build": lambda: tiny.lm().requires_grad_(False), "num_iterations": 2, "beta": 0.1},
+        {"embeds": True, "build": lambda: one_layer().requires_grad_(False), "num_iterations": 2, "beta": 0.1},
         [5],
     ),
 }
@@ -64,7 +68,7 @@ def test_a_resumed_run_ends_with_the_same_weights(name):
     whole = trainer(**settings)
     whole.train()
     for step in steps:
-        resumed = trainer(output_dir=f"resumed-{step}", **settings)
+        resumed = trainer(output_dir=f"resumed-{step}", save_strategy="no", **settings)
         resumed.train(resume_from_checkpoint=f"out/checkpoint-{step}")
         assert_same_weights(resumed, whole)
 
@@ -81,7 +85,7 @@ def test_the_reference_is_restored_when_the_model_passed_is_the_trained_one():
 
 
 def test_a_checkpoint_of_trl_resumes_with_a_warning_for_what_it_lacks(caplog):
-    tiny.lm().save_pretrained("initial")
+    one_layer().save_pretrained("initial")
     settings = {"num_iterations": 2, "beta": 0.1, "max_steps": 2, "rows": Dataset.from_dict({"prompt": PROMPTS})}
     trainer(lambda: "initial", cls=GRPOTrainer, config_class=GRPOConfig, **settings).train()
     resumed = trainer(output_dir="resumed", **settings)

@@ -1,5 +1,6 @@
 """The safeguards in each trainer, on one process and with all the randomness that it can have."""
 
+import copy
 from copy import deepcopy
 
 import pytest
@@ -11,7 +12,7 @@ import tiny
 
 
 def lm_with_dropout(tied=False):
-    return tiny.lm(tie_word_embeddings=tied, attention_dropout=0.2)
+    return tiny.lm(tie_word_embeddings=tied, attention_dropout=0.2, num_hidden_layers=1)
 
 
 every_job = pytest.mark.parametrize(
@@ -33,8 +34,8 @@ every_job = pytest.mark.parametrize(
 @every_job
 def test_a_resumed_run_ends_with_the_same_bits(job):
     settings = {"eval_strategy": "steps", "eval_steps": 2, "warmup_steps": 1}
-    start = job(lm_with_dropout).model.state_dict()
     whole = job(lm_with_dropout, **settings)
+    start = copy.deepcopy(whole.model.state_dict())
     whole.train()
     expected = whole.model.state_dict()
     assert any(not torch.equal(value, start[name]) for name, value in expected.items())

@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 
@@ -39,7 +40,7 @@ def test_every_checkpoint_resumes_to_the_same_bits(name):
     job = BASE | {"save_strategy": "steps", "save_steps": 1} | JOBS[name]
     whole = faulty.trained(**job)
     for folder in sorted(os.listdir("out")):
-        resumed = faulty.trained(**job, output_dir="again", resume=f"out/{folder}")
+        resumed = faulty.trained(**job | {"save_strategy": "no"}, output_dir="again", resume=f"out/{folder}")
         assert resumed.state.global_step == 7, folder
         faulty.assert_identical(resumed, whole)
 
@@ -64,6 +65,15 @@ def test_another_batch_size_draws_a_warning(caplog):
     assert "won't continue exactly" in caplog.text
 
 
+PREEMPTIBLE = BASE | EVALUATED | {"collator": faulty.noisy_collator, "accumulation": 2, "save_strategy": "epoch"}
+PREEMPTIBLE |= {"metric_for_best_model": "loss", "greater_is_better": True, "save_total_limit": 1}
+
+
+@functools.cache
+def uninterrupted():
+    return faulty.trained(**PREEMPTIBLE, output_dir="whole")
+
+
 def terminate():
     signal.raise_signal(signal.SIGTERM)
 
@@ -84,9 +94,7 @@ def terminate():
     ],
 )
 def test_sigterm_at_any_point_resumes_exactly(event, step):
-    job = BASE | EVALUATED | {"collator": faulty.noisy_collator, "accumulation": 2, "save_strategy": "epoch"}
-    job |= {"metric_for_best_model": "loss", "greater_is_better": True, "save_total_limit": 1}
-    whole = faulty.trained(**job, output_dir="whole")
+    job, whole = PREEMPTIBLE, uninterrupted()
     handler = signal.getsignal(signal.SIGTERM)
     stopped = faulty.trained(**job, enable_jit_checkpoint=True, callbacks=[faulty.on(event, step, terminate)])
     assert stopped.state.global_step in (step, step + 1)
