@@ -63,6 +63,7 @@ class HookedTrainer(HookedLoop):
             )
         if self.train_dataset is None:
             raise SettingError("diagnose runs a training step, so it needs a train_dataset.")
+        self._ours.setting_up.close()  # A callback may call this while the model still has a stand-in for its config.
         model, loss = unwrap(self.model), self._companions.loss
         loss.prepare(model)
         adds = any(hasattr(self, name) and overrides(self, name) for name in ("compute_loss", "_compute_loss"))

@@ -193,6 +193,18 @@ def test_a_large_buffer_is_put_back_and_a_large_weight_is_not_copied_but_watched
     assert caplog.text.count("in place") == 1 and "a tensor of shape (4,)" in caplog.text
 
 
+def test_a_callback_may_call_it_while_the_run_is_set_up():
+    class Diagnosing(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            trainer.diagnose()
+
+    (model := jobs.Network()).config = config = {"width": 8}
+    expected = tiny.gradient_of(lambda each: each(X).square().mean(), model)
+    (trainer := plain(model)).add_callback(Diagnosing)
+    torch.testing.assert_close(tiny.trained_gradient(trainer), expected)
+    assert model.config is config
+
+
 def test_a_lazy_layer_still_trains():
     (trainer := plain(nn.Sequential(nn.LazyLinear(2)), rows=[{"input": x} for x in X])).diagnose()
     expected = tiny.gradient_of(lambda each: each(X).square().mean(), trainer.model)
