@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import torch
-from accelerate.utils import convert_to_fp32
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from transformers import PreTrainedModel
@@ -21,22 +19,20 @@ from transformers.trainer_utils import (
 
 from ..core.averaging import AVERAGES_NAME, MODEL_FOLDER
 from ..core.checkpoints import weights
-from ..core.checkpoints.card import complete_card
+from ..core.checkpoints.card import complete_card, keep_rows_private
 from ..core.checkpoints.progress import Progress
 from ..core.checkpoints.run_folder import final_path
-from ..core.checks.buffers import BufferBackup
+from ..core.checks.snapshot import restoring
 from ..core.model.modes import FrozenModules, evaluating
 from ..core.model.stand_ins import as_transformers_model
-from ..core.objective.diagnosis import Diagnosis, Ledger
+from ..core.objective.diagnosis import Diagnosis, TermGradients, as_in_training
 from ..core.objective.side_optimizer import settle_weights
 from ..core.signatures import overrides
 from ..core.upstream.attributes import temporarily
 from ..core.upstream.engine import is_sharded_at_load, unwrap
-from ..core.upstream.layers import checkpoints_reentrantly
 from ..core.upstream.optimizers import save_layers
 from ..errors import SettingError
-from ..models.boundary.interception import Interception
-from ..models.boundary.probes import without_checkpointing
+from ..losses.base import components
 from ..models.boundary.randomness import RandomState
 from .hooked_loop import HookedLoop
 
@@ -46,7 +42,7 @@ class HookedTrainer(HookedLoop):
 
     # ---- The hooks ----
 
-    def _rehearse_step(self, ledger: Ledger, modes: Callable[[], None]) -> dict[str, Any]:
+    def _rehearse_step(self, gradients: TermGradients, modes: Callable[[], None]) -> dict[str, Any]:
         """Compute one step's losses, and return further fields of its `Diagnosis`. `modes` sets those for training."""
         raise NotImplementedError
 
@@ -67,19 +63,16 @@ class HookedTrainer(HookedLoop):
             )
         if self.train_dataset is None:
             raise SettingError("diagnose runs a training step, so it needs a train_dataset.")
+        self._ours.setting_up.close()  # A callback may call this while the model still has a stand-in for its config.
         model, loss = unwrap(self.model), self._companions.loss
         loss.prepare(model)
-        ledger, buffers = Ledger(model, loss.module), BufferBackup(nn.ModuleList([model, loss.module]))
-        frozen = FrozenModules(model) if self._settings.keep_frozen_in_eval else None
+        adds = any(hasattr(self, name) and overrides(self, name) for name in ("compute_loss", "_compute_loss"))
+        gradients, frozen = TermGradients(model, loss.module, adds), FrozenModules(model)
 
         def modes() -> None:
             model.train()
-            if frozen:
+            if self._settings.keep_frozen_in_eval:
                 frozen.hold()
-
-        def with_autocast(_: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            with self.accelerator.autocast():
-                return convert_to_fp32(forward(*args, **kwargs))
 
         caveat = None
         if overrides(self, "training_step"):
@@ -87,35 +80,46 @@ class HookedTrainer(HookedLoop):
                 f"{type(self).__name__}.training_step wasn't run, because it may change weights. diagnose calls "
                 "compute_loss, without what that override does to the batch, the loss or the gradient."
             )
-        apart = {"drivers": {}, "ledger": ledger, "progress": Progress(), "safeguards": None, "scorer": None}
-        # A schedule may divide by the run's length, which isn't known before it starts.
-        state = replace(copy.deepcopy(self.state), max_steps=self.state.max_steps or max(self.args.max_steps, 1))
-        buffers.save()
-        with ExitStack() as stack, temporarily(self._ours, **apart), temporarily(self, state=state):
-            stack.enter_context(RandomState(self.args.device).replayed())
-            stack.callback(buffers.restore)
-            stack.enter_context(evaluating(model))
+        with evaluating(model), ExitStack() as stack:
+            # This comes before the copy, because a module may unmerge its weights when it starts to train.
             modes()
-            # Reentrant checkpointing allows no gradient of a single term, so it is turned off.
-            with torch.set_grad_enabled(not checkpoints_reentrantly(model)):
-                stack.enter_context(without_checkpointing(model))
-            if self.accelerator.mixed_precision != "no":
-                # As in training, the model runs in mixed precision, and the loss doesn't.
-                stack.enter_context(Interception(model, with_autocast))
+            stack.callback(frozen.release)
+            stack.enter_context(self._leaving_no_trace())
+            stack.enter_context(temporarily(self._ours, term_gradients=gradients))
+            stack.enter_context(as_in_training(model, self.processing_class, self.accelerator))
             try:
-                with torch.enable_grad():
-                    details = self._rehearse_step(ledger, modes)
+                details = self._rehearse_step(gradients, modes)
             except Exception as error:
                 if caveat:
                     error.add_note(caveat)
                 raise
             paths = [name for name, status in self.fast_path_report().items() if status.on]
-        return replace(ledger.diagnosis(self.accelerator), fast_paths=paths, caveat=caveat, **details)
+        return replace(gradients.diagnosis(self.accelerator), fast_paths=paths, caveat=caveat, **details)
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """In this block a step runs apart from any run. After it, the trainer and the user's objects are as before."""
+        collators = [self.data_collator, *getattr(self._ours, "collators", {}).values()]
+        losses = [self._companions.loss.module, *components(self._whole_loss()), *getattr(self, "reward_funcs", ())]
+        apart = {"drivers": {}, "progress": Progress(), "safeguards": None, "scorer": None}
+        fitted: dict[str, Any] = {}
+        with ExitStack() as stack:
+            # An autoencoder fits its collator only once, when it first reads the data.
+            stack.callback(vars(self).update, fitted)
+            stack.enter_context(restoring([self, *collators, *losses]))
+            stack.callback(lambda: fitted.update(data_collator=self.data_collator))
+            stack.enter_context(RandomState(self.args.device).replayed())
+            stack.enter_context(temporarily(self._ours, **apart))
+            self.state = copy.deepcopy(self.state)
+            yield
 
     @contextmanager
     def _first_batches(self) -> Iterator[Iterator[Any]]:
         """The batches of a new training loader, of which accelerate keeps no record."""
         batches = iter(loader := self.get_train_dataloader())
+        if not self.state.max_steps:
+            # A weight's schedule may read the run's length.
+            self.state.num_train_epochs, *_, self.state.max_steps = self.set_initial_training_values(self.args, loader)
         try:
             yield batches
         finally:
@@ -155,10 +159,6 @@ class HookedTrainer(HookedLoop):
     def _get_output_dir(self, trial: Any) -> str:
         return os.fspath(self._ours.staging_folder or super()._get_output_dir(trial))
 
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self._ours.staging_folder is None:
-            super()._push_from_checkpoint(checkpoint_folder)
-
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as `Trainer.save_model` does. A loss's parameters and a moving average are saved beside the model."""
         model, folder = unwrap(self.model), Path(output_dir or str(self.args.output_dir))
@@ -189,14 +189,6 @@ class HookedTrainer(HookedLoop):
             elif not is_sharded_at_load(model):
                 state_dict = weights.saveable(model, state_dict)
         super()._save(output_dir, state_dict)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """Write upstream's card, for any module, and add the loss's terms and how to load the model."""
-        with as_transformers_model(self.model):
-            super().create_model_card(*args, **kwargs)
-        if self.is_world_process_zero():
-            file, terms = Path(str(self.args.output_dir), "README.md"), self._ours.term_log.names
-            complete_card(file, unwrap(self.model), type(self).__name__, terms, self.hub_model_id)
 
     # ---- Loading ----
 
@@ -233,3 +225,24 @@ class HookedTrainer(HookedLoop):
             weights.load_weights(model, folder)
             return
         load_upstream()
+
+    # ---- The Hub ----
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write upstream's card, for any module, and add the loss's terms and how to load the model."""
+        with as_transformers_model(self.model):
+            super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            file, terms = Path(str(self.args.output_dir), "README.md"), self._ours.term_log.names
+            complete_card(file, unwrap(self.model), type(self).__name__, terms, self.hub_model_id)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Push as `Trainer.push_to_hub` does, without the samples and pictures of evaluation rows."""
+        if self.is_world_process_zero():
+            keep_rows_private(Path(str(self.args.output_dir)))
+        return super().push_to_hub(*args, **kwargs)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._ours.staging_folder is None and self.is_world_process_zero():
+            keep_rows_private(Path(str(self.args.output_dir)))
+            super()._push_from_checkpoint(checkpoint_folder)
