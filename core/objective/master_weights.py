@@ -24,6 +24,7 @@ from ..upstream.optimizers import between_hooks, is_lomo, note_new_step
 
 logger = logging.getLogger(__name__)
 
+_LIBRARIES = ("torch.", "transformers.", "bitsandbytes.", "lomo_optim.")
 # A copy rests in its weight's optimizer state, so it is saved with that. `Trainer` ignores it there.
 _KEY = "master_weight"
 _ATTRIBUTE = "trainersmith_master_weights"
@@ -163,13 +164,16 @@ class _MasterWeights:
     @contextmanager
     def _on_copies(self, weights: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
         self._replace(copies := {weight: self._copy_of(weight) for weight in weights})
+        # The user's own `step` may reach a weight by a way that we can't see, and that change must not be lost.
+        is_users = not type(self._optimizer).step.__module__.startswith(_LIBRARIES)
+        before = {weight: weight.detach().clone() for weight in weights if is_users}
         try:
             yield copies
         finally:
             self._replace({copy: weight for weight, copy in copies.items()})
             with torch.no_grad():
                 for weight, copy in copies.items():
-                    weight.copy_(copy)
+                    weight.copy_(copy.add_(weight.float() - before.pop(weight)) if is_users else copy)
                     if type(weight) is nn.Parameter:
                         vars(weight).update(vars(copy))
                         vars(copy).clear()

@@ -120,6 +120,16 @@ def projecting(model, rate):
     return Projecting(model.parameters(), rate)
 
 
+def with_a_helper(model, rate):
+    class Helped(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step()
+            self.decay()
+
+    (optimizer := Helped(model.parameters(), rate)).decay = lambda: model.weight.data.sub_(2**-6)
+    return optimizer
+
+
 def by_attribute(model, rate):
     class ByAttribute(torch.optim.SGD):
         def step(self, closure=None):
@@ -135,6 +145,7 @@ def by_attribute(model, rate):
     [
         (lambda model, rate: Delegating(model.parameters(), rate), 1e-3, 0.98, False),
         (by_attribute, 1e-3, 0.98, False),
+        (with_a_helper, 1e-3, 0.98 - 20 * 2**-6, False),
         (listing, 1e-3, 1, True),
         (listing, 1 / 32, 0.375, True),
         (by_id, 1 / 32, 0.375, True),
