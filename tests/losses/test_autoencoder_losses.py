@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from overheads import without_overheads  # noqa: F401
 from scipy.ndimage import gaussian_filter
 from torch import nn
 from torch.distributions import Bernoulli, Normal, kl_divergence

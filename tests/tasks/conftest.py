@@ -5,7 +5,6 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
-from overheads import without_overheads  # noqa: F401
 from PIL import Image
 from transformers import (
     AutoModelForCausalLM,
@@ -23,11 +22,6 @@ import tiny
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-
-
-@pytest.fixture(autouse=True)
-def without_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
 @pytest.fixture(autouse=True)

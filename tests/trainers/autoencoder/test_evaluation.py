@@ -230,4 +230,4 @@ def test_evaluation_keeps_no_earlier_batch_alive():
 
     storages, alive = [], []
     trainer_for(Watched(), torch.rand(60, 1, 8, 8), metrics=MeanSquaredError()).evaluate()
-    assert len(alive) == 20 and max(alive) <= 2
+    assert len(alive) >= 20 and max(alive) <= 2

@@ -1,1 +1,0 @@
-from overheads import without_overheads  # noqa: F401
