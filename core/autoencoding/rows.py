@@ -34,7 +34,7 @@ def in_batches(dataset: Any, collator: Any, cache_bytes: int = 0, workers: int =
         elif workers:
             logger.info("Decoded rows aren't cached: each of the loader's workers would fill a cache of its own.")
         else:
-            return CachedRows(dataset, collator, cache_bytes)
+            return DecodedRows(dataset, collator, cache_bytes)
     return ColumnBatches(dataset, collator)
 
 
@@ -120,7 +120,7 @@ class ColumnBatches(torch.utils.data.Dataset[Any]):
         return Columns.of_rows(fetch(indices) if fetch else [self.dataset[index] for index in indices], indices)
 
 
-class CachedRows(ColumnBatches):
+class DecodedRows(ColumnBatches):
     """Keeps the rows of a plain table as they are first decoded, as many as fit in `budget` bytes."""
 
     def __init__(self, dataset: datasets.Dataset, collator: AutoencoderCollator, budget: int) -> None:

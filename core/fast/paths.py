@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...models.boundary.probes import remembered
 from ..model.forward import transformers_models
 from ..model.stock import why_not_stock
 from ..upstream.attributes import temporarily
@@ -124,7 +123,7 @@ class FastPaths:
             or not all(isinstance(each, Tensor) and each.is_cpu for each in ids)
         ):
             return nullcontext()
-        weights = remembered(model, "weights", lambda: sum(each.numel() for each in model.parameters()))
+        weights = sum(each.numel() for each in model.parameters())
         is_small = weights * max(each.numel() for each in ids) < LEAST_WORK
         return temporarily(self, off="the model and its batches are too small to gain") if is_small else nullcontext()
 

@@ -154,6 +154,7 @@ class TokenFormat(ABC):
         """
 
         def under(other: nn.Module) -> Any:
+            # `TokenOutputs.under` sets these modes too, but `PairOutputs.under` relies on them here.
             with torch.no_grad(), evaluating(other):
                 return self.score(other, batch)
 

@@ -17,7 +17,7 @@ class Column(NamedTuple):
     index: Tensor  # type: ignore[assignment]
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """An input is the number of an earlier step, or `~n` for column `n`."""
 
     function: Callable[..., Tensor]
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
 
     @classmethod
     def of(
@@ -34,7 +34,7 @@ class Formula:
     ) -> tuple[Formula, tuple[Column, ...]]:
         """`function` of several parts, and the columns that it takes. A part without a formula is its one column."""
         columns: list[Column] = []
-        steps: dict[Step, int] = {}
+        steps: dict[Instruction, int] = {}
 
         def number(column: Column) -> int:
             for place, (rows, index) in enumerate(columns):
@@ -47,10 +47,10 @@ class Formula:
         for formula, own in parts:
             numbers = {~place: number(column) for place, column in enumerate(own)}
             for place, step in enumerate(formula.steps if formula else ()):
-                merged = Step(step.function, tuple(numbers[each] for each in step.inputs))
+                merged = Instruction(step.function, tuple(numbers[each] for each in step.inputs))
                 numbers[place] = steps.setdefault(merged, len(steps))
             results.append(numbers[len(formula.steps) - 1 if formula else ~0])
-        return cls((*steps, Step(function, tuple(results)))), tuple(columns)
+        return cls((*steps, Instruction(function, tuple(results)))), tuple(columns)
 
     def __call__(self, *columns: Tensor) -> Tensor:
         last_uses = {each: place for place, step in enumerate(self.steps) for each in step.inputs}
