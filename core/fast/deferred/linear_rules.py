@@ -29,7 +29,7 @@ def linear(
     if x.formula is None and defers(policy, len(weight), len(x.known_places), x.positions):
         # The logits are read later, when the user's code may have changed or frozen the head. Autocast would copy too.
         dtype = Modes.now(weight.device).autocast if weight.dtype != torch.float64 else None
-        kept = weight.to(dtype or weight.dtype, copy=policy.copies_weights).view_as(weight)
+        kept = _alias(weight.to(dtype or weight.dtype, copy=policy.copies_weights))
         result = deferred(partial(F.linear, weight=kept, bias=bias), [x])
         sizes = len(weight), x.width, x.positions.numel()
         projection = Projection(policy, *sizes, result.sample.requires_grad)
@@ -37,11 +37,16 @@ def linear(
         return replace(result, projections=(projection,), head=head), F.linear, [kept, *biases]
 
     # A view keeps the memory and the flag of today. A copy would double the cost of decoding.
-    kept = weight.view_as(weight) if torch.is_grad_enabled() else weight.detach()
+    kept = _alias(weight) if torch.is_grad_enabled() else weight.detach()
     result = narrowed(policy.product, [x, kept, bias], (*x.positions, len(weight)))
     witness = int(result.known_places[0]) if len(result.known_places) else None
     row = None if witness is None else result.columns[0].rows[0].detach().clone()
     return result, partial(_as_before, witness, row), [kept, *biases]
+
+
+def _alias(weight: Tensor) -> Tensor:
+    """Unlike `view_as`, this passes the gradient on as it is, so autograd can add a tied table's to it in place."""
+    return weight[...]
 
 
 def defers(policy: HeadPolicy, width: int, known: int, positions: torch.Size) -> bool:
