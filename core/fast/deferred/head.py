@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -12,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....losses.precision import widened
+from ...graph import with_gradient_to
 from ...upstream.tensors import keeps_graph
+from .local_graph import placeholder
 
 # Each chunk rereads the head's weights and adds to their gradient, so small chunks are slow.
 CHUNK_BYTES = {"cpu": 2**27}
@@ -85,7 +88,8 @@ class EagerKernels:
         gradient.scatter_add_(-1, rows.labels[:, None], head.scale * rows.d_log_prob[:, None])
         return gradient if slope is None else gradient.mul_(slope)
 
-    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    @staticmethod
+    def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
         """`total + left @ right` in at least single precision, without first filling a buffer with zeros."""
         if total is None:
             return widened(left @ right)
@@ -131,7 +135,9 @@ class LinearHead:
     def statistics(self, hidden: Tensor, labels: Tensor, extras: Collection[str]) -> dict[str, Tensor]:
         """`log_probs` and `logsumexp` for each position, and of `entropy` and `is_top` at least those in `extras`."""
         keep = torch.is_grad_enabled()
-        values = _Statistics.apply(hidden, self.weight, self.bias, labels, self, extras, keep)  # type: ignore[no-untyped-call]
+        # Saved tensors last until the node's backward pass ends, and a copy of the weights needn't.
+        blank = with_gradient_to(self.weight, partial(placeholder, self.weight)) if keep else None
+        values = _Statistics.apply(hidden, blank, self.bias, labels, self, extras, keep)  # type: ignore[no-untyped-call]
         return {name: value for name, value in zip(_NAMES, values, strict=True) if value is not None}
 
 
@@ -165,16 +171,14 @@ class _Statistics(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         labels: Tensor,
         head: LinearHead,
         extras: Collection[str],
         keep: bool,
     ) -> tuple[Tensor | None, ...]:
-        ctx.kernels = head.kernels.available(hidden.device)(
-            replace(head, weight=weight.detach().to(head.dtype), bias=bias)
-        )
+        ctx.kernels = head.kernels.available(hidden.device)(replace(head, weight=head.weight.detach().to(head.dtype)))
         ctx.kept, ctx.chunks = {}, ctx.kernels.chunks(len(hidden))
         parts = []
         for index, chunk in enumerate(ctx.chunks):
@@ -193,27 +197,31 @@ class _Statistics(torch.autograd.Function):
             ctx.kept.clear()
             return (None,) * 7
         hidden, weight, bias, labels, logsumexp, entropy = ctx.saved_tensors
-        # The head holds a copy of the weights, which needn't outlast this pass.
         kernels, ctx.kernels = ctx.kernels, ctx.kernels if keeps_graph() else None
-        head: LinearHead = kernels.head
         if torch.is_grad_enabled():
-            return *_differentiable_gradients(head, [hidden, weight, bias], labels, grads), None, None, None, None
+            inputs = [hidden, with_gradient_to(weight, kernels.head.weight.to(weight.dtype).detach), bias]
+            return *_differentiable_gradients(kernels.head, inputs, labels, grads), None, None, None, None
         d_log_prob, d_logsumexp = (torch.zeros_like(logsumexp) if grad is None else grad for grad in grads[:2])
         rows = Rows(labels, logsumexp, entropy, d_log_prob, d_logsumexp, grads[2])
         d_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         d_weight = d_bias = None
+        add_product, are_all_kept, waiting = kernels.add_product, len(ctx.kept) == len(ctx.chunks), []
 
         # Last first: those are the kept chunks, and using them frees them.
         for index, chunk in reversed(list(enumerate(ctx.chunks))):
             d_logits = kernels.backward(hidden[chunk], ctx.kept.pop(index, None), rows.at(chunk))
             if ctx.needs_input_grad[2]:
                 d_bias = widened(d_logits.sum(0)) + (0 if d_bias is None else d_bias)
-            d_logits = d_logits.to(head.dtype)
+            d_logits = d_logits.to(kernels.head.dtype)
             if d_hidden is not None:
-                d_hidden[chunk] = d_logits @ head.weight
+                d_hidden[chunk] = d_logits @ kernels.head.weight
             if ctx.needs_input_grad[1]:
-                d_weight = kernels.add_product(d_weight, d_logits.T, hidden[chunk].to(head.dtype))
+                waiting.append((d_logits.T, hidden[chunk].to(d_logits.dtype)))
             del d_logits
+            if not index:
+                del kernels  # Where the chunks have waited, the weights' gradient takes the memory of their copy.
+            while waiting and not (index and are_all_kept):
+                d_weight = add_product(d_weight, *waiting.pop(0))
         return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), d_bias, None, None, None, None
 
 

@@ -70,8 +70,8 @@ class LocalGraph:
         if self._is_reentrant:
             torch.autograd.backward(outputs, seeds, retain_graph=keeps_graph())
             found: Gradients = [each.grad if each.is_leaf else None for each in wanted]
-            for each in wanted:
-                each.grad = None if each.is_leaf else each.grad
+            for leaf in (each for each in wanted if each.is_leaf):
+                leaf.grad = None
         elif torch.is_grad_enabled():
             found = self._differentiable(outputs, seeds, wanted)
         else:

@@ -43,9 +43,10 @@ class CompiledKernels(EagerKernels):
             limit = max(LEAST_CHUNK_BYTES, properties(device).total_memory // CHUNKS_IN_MEMORY)
         return chunks(positions, len(self.head.weight), device, limit // self.head.dtype.itemsize)
 
-    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    @staticmethod
+    def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
         if left.itemsize != 2 or not left.is_cuda or torch.cuda.get_device_capability(left.device) < (8, 0):
-            return super().add_product(total, left, right)
+            return EagerKernels.add_product(total, left, right)
         # cuBLAS can add half-precision factors to a single-precision total, with no temporary as large as the weights.
         if total is None:
             return torch.mm(left, right, out_dtype=torch.float32)

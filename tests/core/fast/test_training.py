@@ -428,3 +428,15 @@ def test_a_small_model_runs_plain_once_its_trial_steps_are_over(monkeypatch):
     assert assert_as_plain(tiny.lm, CausalLMTrainer, {}) == set()
     monkeypatch.setattr(paths, "LEAST_WORK", 0)
     assert assert_as_plain(tiny.lm, CausalLMTrainer, {}) == {"packing", "light_head"}
+
+
+@pytest.mark.parametrize(("is_tied", "gradients"), [(False, 1), (True, 2)])
+@pytest.mark.parametrize("given", [None, {}], ids=["own loss", "default"])
+def test_a_step_holds_no_more_tensors_of_the_heads_size_than_its_gradients(is_tied, gradients, given):
+    trainer = trainer_for(lambda: tiny.lm(vocab_size=211, tie_word_embeddings=is_tied), given=given, max_steps=1)
+    size = trainer.model.get_input_embeddings().requires_grad_(is_tied).weight.nbytes
+    with torch.profiler.profile(profile_memory=True) as profile:
+        trainer.train()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    changes = [each.nbytes() for each in events if each.name() == "[memory]" and abs(each.nbytes()) == size]
+    assert np.cumsum(changes).max() == gradients * size
