@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ....losses.precision import widened
 from ...graph import with_gradient_to
-from ...upstream.tensors import keeps_graph
+from ...upstream.tensors import keeps_graph, times_changed
 from .local_graph import placeholder
 
 # Each chunk rereads the head's weights and adds to their gradient, so small chunks are slow.
@@ -188,6 +188,7 @@ class _Statistics(torch.autograd.Function):
                 del ctx.kept[index]
         values = tuple(torch.cat([part[name] for part in parts]) if name in parts[0] else None for name in _NAMES)
         ctx.save_for_backward(hidden, weight, bias, labels, values[1], values[2])
+        ctx.version = times_changed(ctx.kernels.head.weight) if keep else None
         ctx.set_materialize_grads(False)
         return values
 
@@ -198,6 +199,8 @@ class _Statistics(torch.autograd.Function):
             return (None,) * 7
         hidden, weight, bias, labels, logsumexp, entropy = ctx.saved_tensors
         kernels, ctx.kernels = ctx.kernels, ctx.kernels if keeps_graph() else None
+        if times_changed(kernels.head.weight) != ctx.version:
+            raise RuntimeError("The head's weights were modified by an inplace operation before the backward pass.")
         if torch.is_grad_enabled():
             inputs = [hidden, with_gradient_to(weight, kernels.head.weight.to(weight.dtype).detach), bias]
             return *_differentiable_gradients(kernels.head, inputs, labels, grads), None, None, None, None

@@ -114,6 +114,14 @@ def test_a_second_backward_pass_is_not_misled_by_the_chunks_that_the_first_wrote
         torch.testing.assert_close(torch.autograd.grad(total, hidden, retain_graph=True)[0], expected)
 
 
+def test_weights_that_change_in_place_before_the_backward_pass_are_an_error_as_in_pytorch():
+    hidden, weight = torch.randn(8, HIDDEN, requires_grad=True), torch.randn(VOCAB, HIDDEN)
+    total = LinearHead(weight, None, torch.float32).statistics(hidden, torch.arange(8), [])["log_probs"].sum()
+    weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+
+
 def test_it_runs_where_compiling_is_switched_off():
     with torch.compiler.set_stance("force_eager"):
         assert_as_plain(cap=2.0)
