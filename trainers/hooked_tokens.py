@@ -87,7 +87,7 @@ class HookedTokenTrainer(LossTrainer):
             return super()._default_terms(outputs, batch)
         if own is not None and isinstance(outputs, TokenOutputs) and self._token_labels == "required":
             self._learn_reduction(batch)
-            self._require_known_reduction()
+            self._require_known_reduction(batch)
             if self._reduction.per not in (None, "token", next_tokens):
                 return {"nll": Term(-outputs.log_probs, "token", 0), "model": self._own_term({"loss": own}, batch)}
         return self._token_format.default_terms(outputs, batch)

@@ -35,7 +35,8 @@ from ..core.objective.coupling import Rerun
 from ..core.objective.diagnosis import TermGradients
 from ..core.objective.direction import choose_direction
 from ..core.objective.own_loss import has_token_labels, mean_as_term, own_count, own_loss, own_term
-from ..core.objective.reduction import OwnReduction, Probe
+from ..core.objective.reduction import OwnReduction
+from ..core.objective.reduction_probe import Probe
 from ..core.objective.step import Step, next_tokens
 from ..core.objective.terms import SOLE_TERM
 from ..core.sequences.rows import RowCounts, streams_in
@@ -334,7 +335,7 @@ class LossTrainer(HookedEvaluationTrainer):
 
     def _own_term(self, outputs: Any, batch: Batch, smoother: LabelSmoother | None = None) -> Term:
         if (loss := own_loss(outputs)) is not None:
-            self._require_known_reduction()
+            self._require_known_reduction(batch)
         if loss is not None and self._reduction.is_sum:
             # Training adds up the whole step. Evaluation has no step, so there the figure is per row.
             rows = 1 if self._ours.evaluation else (self._driver.step or Step([batch])).rows_in_all()
@@ -351,23 +352,29 @@ class LossTrainer(HookedEvaluationTrainer):
         return bool(self.model_accepts_loss_kwargs) and not isinstance(model, nn.DataParallel)
 
     def _run_probe(self, model: nn.Module, rows: Batch) -> Any:
-        """Call the model on rows that aren't a real batch, which an override of `run_model` mustn't see."""
+        """Call the model on rows that aren't a real batch, which an override of `run_model` shouldn't see."""
         return call_forward(model, rows)
 
     def _for_probe(self, batch: Batch) -> Batch:
         return batch
 
-    def _learn_reduction(self, batch: Batch) -> None:
-        if self._reduction.is_learnt:
+    def _learn_reduction(self, batch: Batch, is_last_try: bool = False) -> None:
+        if self._reduction.is_learnt and not is_last_try:
             return
         step, model = self._driver.step if self._ours.evaluation is None else None, unwrap(self.model)
         batches = list(map(self._for_probe, [batch, *(step.batches if step else ())]))
-        self._reduction.learn(Probe(model, partial(self._run_probe, model), batches, self._takes_count(model)))
+        # Only the override may know how to call the model.
+        needs_override = is_last_try and overrides(self, "run_model") and not self._token_labels
+        run = partial(self.run_model if needs_override else self._run_probe, model)
+        self._reduction.learn(Probe(model, run, batches, self._takes_count(model), is_last_try))
 
-    def _require_known_reduction(self) -> None:
+    def _require_known_reduction(self, batch: Batch) -> None:
+        """For a batch on which the model has returned a loss."""
+        if self._reduction.lacked_a_loss:
+            self._learn_reduction(batch, is_last_try=True)
         step = self._driver.step if self._ours.evaluation is None else None
         if step is not None and (step.size > 1 or self.accelerator.num_processes > 1):
-            self._reduction.require_known(self.model)
+            self._reduction.require_known(self.model, step.batches)
 
     def _own_loss_per(self, batch: Batch) -> Per:
         """What the loss of the model, of the label smoother or of `compute_loss_func` is a mean over."""

@@ -13,9 +13,7 @@ from ...losses.term import IGNORE_INDEX, Per
 from ..devices import on_host, sent
 from .step import next_tokens
 
-_TAKE_INDICES = frozenset(
-    {"embedding", "one_hot", "gather", "take_along_dim", "index_select", "scatter", "scatter_", "ctc_loss"}
-)
+_TAKE_INDICES = frozenset({"embedding", "one_hot", "gather", "take_along_dim", "index_select", "scatter", "scatter_"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +40,15 @@ class LabelWeights:
 class LabelUse(TorchFunctionMode):
     """Reads those arguments from the loss's calls of `cross_entropy` and `nll_loss`.
 
+    A made-up label that an operation can't take raises `IndexError` here. On a GPU, it would end the process.
+
     Attributes:
         classes_vary: Whether the class weights have differed between passes, as those computed from a batch do.
-        has_made_up_labels: While this is set, a label that an operation can't take raises `IndexError`. On a GPU, it
-            would end the process.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.ignored, self.classes_vary, self.has_made_up_labels = IGNORE_INDEX, False, False
+        self.ignored, self.classes_vary = IGNORE_INDEX, False
         self._classes: dict[int, Tensor] = {}
         self._calls = 0
 
@@ -67,7 +65,7 @@ class LabelUse(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point():
             self._note(kwargs["ignore_index"], kwargs["weight"])
-        if self.has_made_up_labels and _is_out_of_range(func, args, kwargs):
+        if _is_out_of_range(func, args, kwargs):
             raise IndexError(f"{func.__name__} can't take these labels.")
         return func(*args, **kwargs)
 
@@ -86,10 +84,13 @@ def _is_out_of_range(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if func in (F.cross_entropy, F.nll_loss):
         labels, classes = args[1], args[0].shape[args[0].ndim > 1]
         return bool((((labels < 0) | (labels >= classes)) & (labels != kwargs["ignore_index"])).any())
+    if name == "ctc_loss" and len(args) > 3:
+        rows = args[1] if args[1].ndim > 1 else args[1].split(list(map(int, args[3])))
+        return any((row[: int(length)] < 0).any() for row, length in zip(rows, args[3], strict=False))
     if name in ("__getitem__", "__setitem__"):
         indices, lowest = args[1] if isinstance(args[1], tuple) else args[1:2], -max(args[0].shape, default=0)
     elif name in _TAKE_INDICES:
-        indices, lowest = given if name in ("embedding", "one_hot") else given[1:], 0
+        indices, lowest = given if name in ("embedding", "one_hot") else given[1:3], 0
     else:
         return False
     return any(isinstance(each, Tensor) and each.dtype == torch.long and (each < lowest).any() for each in indices)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ...collators.columns import SIZES
 from ...losses.base import Batch
+from ...losses.term import IGNORE_INDEX
 from ..batches import count_rows, part_sizes, take_rows
 from ..devices import on_host, sent
 from .label_use import LabelWeights
+from .own_loss import has_token_labels
 
 Pair = tuple[Batch, Batch]
 
@@ -49,6 +51,8 @@ def joined(rows: Sequence[Batch]) -> dict[str, Any]:
 def real_pairs(batches: Sequence[Batch], count: int, ignored: int) -> list[Pair]:
     """The rows with the least and the most of something in a column, for the `count` things that vary most."""
     rows = [take_rows(batch, [row]) for batch in batches for row in range(count_rows(batch))]
+    if len(rows) == len(batches):
+        rows = _padded(rows, ignored)
     by_shape: dict[str, list[Batch]] = {}
     for row in rows:
         by_shape.setdefault(str(_shapes(row)), []).append(row)
@@ -57,7 +61,25 @@ def real_pairs(batches: Sequence[Batch], count: int, ignored: int) -> list[Pair]
     least, most = amounts.min(0), amounts.max(0)
     order = ((most.values - least.values) / most.values).nan_to_num().argsort(descending=True, stable=True)
     places = dict.fromkeys((int(least.indices[each]), int(most.indices[each])) for each in order)
-    return [(alike[first], alike[second]) for first, second in islice(cycle(places), count)]
+    pairs: list[Pair] = [(alike[first], alike[second]) for first, second in islice(cycle(places), count)]
+    if len(rows) == len(batches) and has_token_labels(rows[0]) and not any(is_mask(*each) for each in rows[0].items()):
+        # Without a mask, a loss may take the label 0 for padding. To any other it is an ordinary label.
+        first, second = ({**row, "labels": row["labels"] * (row["labels"] != ignored)} for row in pairs[0])
+        pairs[-1] = first, second
+    return pairs
+
+
+def _padded(rows: list[dict[str, Any]], ignored: int) -> list[dict[str, Any]]:
+    """Rows that each came in a batch of their own, as a collator would usually pad them to share one."""
+    for name in rows[0]:
+        cells = [row[name] for row in rows]
+        if all(isinstance(each, Tensor) and each.shape[:1] == (1,) and each.ndim == cells[0].ndim for each in cells):
+            shape = [max(sizes) for sizes in zip(*(each.shape for each in cells), strict=True)]
+            value = ignored if name == "labels" and cells[0].dtype == torch.long else 0
+            for row, cell in zip(rows, cells, strict=True):
+                row[name] = cell.new_full(shape, value)
+                row[name][tuple(map(slice, cell.shape))] = cell
+    return rows
 
 
 def _shapes(value: Any) -> Any:
@@ -79,12 +101,11 @@ def _amounts(row: Batch, ignored: int) -> list[float]:
     return amounts
 
 
-def made_up_pairs(batches: Sequence[Batch], weights: LabelWeights) -> list[Pair]:
-    """One row with a few labels, beside itself with fewer, and with fewer and other values in its other columns.
+def made_up_pairs(row: Batch, weights: LabelWeights) -> list[Pair]:
+    """One row with a few labels, beside itself: with fewer, with fewer and other values, and with other values alone.
 
-    A mean that is weighted by such a column passes for one over examples in the first pair, and not in the second.
+    A mean that is weighted by another column passes for one over examples in the first pair, and not in the second.
     """
-    row = _with_most_labels(batches, weights)
     labels, device = on_host(row["labels"]), row["labels"].device
     flat, real = labels.flatten(), LabelWeights(weights.ignored)({"labels": labels}).flatten()
     mask = row.get("attention_mask")
@@ -108,26 +129,40 @@ def made_up_pairs(batches: Sequence[Batch], weights: LabelWeights) -> list[Pair]
     light, heavy = _other_classes(usual, weights, len(places))
     first = with_labels(len(places), light)
     is_needed = (torch.arange(len(flat)) <= places[max(fewer, 1) - 1]).view_as(labels)
-    changed = {name: _changed(name, column, is_needed) for name, column in row.items() if name != "labels"}
-    return [(first, with_labels(fewer, None)), (first, with_labels(max(fewer, 1), heavy) | changed)]
+
+    def changed(kept: Tensor) -> dict[str, Any]:
+        return {name: _changed(name, column, kept) for name, column in row.items() if name != "labels"}
+
+    return [
+        (first, with_labels(fewer, None)),
+        (first, with_labels(max(fewer, 1), heavy) | changed(is_needed)),
+        (first, with_labels(len(places), None) | changed(torch.ones_like(is_needed))),
+    ]
 
 
-def beside_lighter_copy(row: Batch) -> Pair:
-    """For rows without labels, whose masks may hide nothing until a longer row shares their batch."""
+def is_mask(name: str, column: Any) -> bool:
+    return isinstance(column, Tensor) and column.ndim > 1 and ("mask" in name or column.dtype == torch.bool)
 
-    def lighter(name: str, column: Any) -> Any:
-        if not isinstance(column, Tensor) or column.ndim < 2 or not ("mask" in name or column.dtype == torch.bool):
-            return column
+
+def lighter_copy(row: Batch) -> Batch:
+    """The row with half of what its masks keep, since they may hide nothing until a longer row shares its batch."""
+
+    def lighter(column: Tensor) -> Tensor:
         counts = (column != 0).flatten().cumsum(0).view_as(column)
         return column.masked_fill(2 * counts > counts.max() + 1, 0)
 
-    return row, {name: lighter(name, column) for name, column in row.items()}
+    return {name: lighter(column) if is_mask(name, column) else column for name, column in row.items()}
 
 
-def _with_most_labels(batches: Sequence[Batch], weights: LabelWeights) -> Batch:
+def fullest_row(batches: Sequence[Batch], ignored: int = IGNORE_INDEX) -> Batch:
+    """The one with the most labels, or else the least padding."""
+
     def best(batch: Batch) -> tuple[int, int]:
-        real = LabelWeights(weights.ignored)({"labels": on_host(batch["labels"])})
-        count, row = real.reshape(len(real), -1).sum(1).max(0)
+        rows = count_rows(batch)
+        kept = [on_host(each) != 0 for name, each in batch.items() if is_mask(name, each) and len(each) == rows]
+        if has_token_labels(batch) and batch["labels"].shape[:1] == (rows,):
+            kept = [LabelWeights(ignored)({"labels": on_host(batch["labels"])})]
+        count, row = sum((each.reshape(rows, -1).sum(1) for each in kept), torch.zeros(rows)).max(0)
         return int(count), int(row)
 
     _, row, batch = max(((*best(each), each) for each in batches), key=lambda each: each[0])
@@ -149,5 +184,5 @@ def _changed(name: str, column: Any, is_needed: Tensor) -> Any:
         return column
     if column.is_floating_point():
         return column / 2
-    is_mask = column.shape == is_needed.shape and not name.endswith("_ids") and on_host(column).abs().max() == 1
-    return column * sent(is_needed, column.device) if is_mask else column
+    may_mask = column.shape == is_needed.shape and not name.endswith("_ids") and on_host(column).abs().max() == 1
+    return column * sent(is_needed, column.device) if may_mask else column

@@ -1,12 +1,15 @@
 """Running a model only to learn something about it, and remembering what was learnt."""
 
-from collections import Counter
+import copy
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,6 +25,7 @@ Answer = TypeVar("Answer")
 
 # A model may refuse a probe with an error of any type. One that comes this often in a row is such a refusal.
 _TRIES = 3
+_MOST_ENTRIES, _MOST_ITEMS = 2**24, 1000
 HALF = (torch.bfloat16, torch.float16)
 _MODULE_STATE = frozenset(vars(nn.Module()))
 _CASTS = (Tensor.to, Tensor.type_as, Tensor.type, Tensor.new_tensor)
@@ -44,8 +48,8 @@ def probing(model: nn.Module, device: torch.device, with_hooks: bool = False) ->
         for module in modules:
             undo.callback(setattr, module, "training", module.training)
             module.training = False
-            if not type(module).__module__.startswith(("torch.", "transformers.", "peft.")):
-                undo.enter_context(_with_state_restored(module))
+        for module in users_modules(model):
+            undo.enter_context(_with_state_restored(module))
         undo.enter_context(without_checkpointing(model))
         for parameter in filter(_is_zero, model.parameters()):
             undo.callback(setattr, parameter, "data", parameter.data)
@@ -53,21 +57,46 @@ def probing(model: nn.Module, device: torch.device, with_hooks: bool = False) ->
         yield
 
 
+def users_modules(model: nn.Module) -> list[nn.Module]:
+    libraries = "torch.", "transformers.", "peft."
+    return [module for module in model.modules() if not type(module).__module__.startswith(libraries)]
+
+
 @contextmanager
 def _with_state_restored(module: nn.Module) -> Iterator[None]:
     """A forward of the user's may count its calls, keep statistics or stash a tensor, in eval mode too."""
     buffers = dict(module.named_buffers(recurse=False))
     state = {name: each for name, each in vars(module).items() if name not in _MODULE_STATE}
+    frozen = {p: p.data for p in module.parameters(recurse=False) if type(p) is nn.Parameter and not p.requires_grad}
     try:
         for name, buffer in buffers.items():
             setattr(module, name, buffer.clone())
-        vars(module).update({name: each.copy() for name, each in state.items() if type(each) in (list, dict, set)})
+        for parameter, values in frozen.items():
+            parameter.data = _scratch_copy(values)
+        vars(module).update(_scratch_copy(state))
         yield
     finally:
+        for parameter, values in frozen.items():
+            parameter.data = values
         for name, buffer in buffers.items():
             setattr(module, name, buffer)
         # An attribute that was None may have become a submodule or a parameter, which it must stay.
         vars(module).update({name: each for name, each in state.items() if name in vars(module)})
+
+
+def _scratch_copy(value: Any, depth: int = 3) -> Any:
+    """A copy of what a forward may change in place. A large tensor, or what lies in a long container, is a constant."""
+    if type(value) is Tensor and not value.requires_grad and value.numel() <= _MOST_ENTRIES:
+        return value.clone()
+    if isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState) or type(value) is random.Random:
+        return copy.deepcopy(value)
+    if type(value) not in (list, deque, set, dict, defaultdict, OrderedDict, Counter):
+        return value
+    result = copy.copy(value)
+    if depth and type(value) is not set and len(value) <= _MOST_ITEMS:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            result[key] = _scratch_copy(item, depth - 1)
+    return result
 
 
 @contextmanager

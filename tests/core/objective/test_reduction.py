@@ -1,5 +1,8 @@
 """How a model's own loss is found to combine rows, checked against the gradient of the whole batch."""
 
+import collections
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -94,30 +97,52 @@ class Counting(OwnReduction):
     def __init__(self):
         super().__init__(REDUCTIONS["token"])
         self.register_buffer("batches", torch.tensor(0))
-        self.calls, self.shapes = 0, []
+        self.calls, self.shapes, self.total = 0, {"rows": collections.deque()}, torch.zeros(())
+        self.centre, self.draws = nn.Parameter(torch.zeros(()), requires_grad=False), random.Random(0)
 
     def forward(self, input_ids, labels, **kwargs):
         self.batches.add_(1)
         self.calls += 1
-        self.shapes.append(len(input_ids))
+        self.shapes["rows"].append(len(input_ids))
+        self.total += self.draws.random()
+        self.centre.data += 1
         return super().forward(input_ids, labels)
 
 
 def test_a_probe_leaves_the_models_own_counts_alone():
     rows = [{"input_ids": row, "labels": row} for row in ROWS]
     LossTrainer(model := Counting(), tiny.arguments(rows=2, accumulation=2), train_dataset=rows).train()
-    assert (model.batches, model.calls, model.shapes) == (2, 2, [2, 2])
+    assert (model.batches, model.calls, model.centre, *model.shapes["rows"]) == (2, 2, 2, 2, 2)
+    draws = random.Random(0)
+    assert model.total.item() == pytest.approx(draws.random() + draws.random())
 
 
 class Weighted(OwnReduction):
     def forward(self, input_ids, attention_mask, loss_mask, weight, labels):
         each = F.cross_entropy(self.head(self.embedding(input_ids)).mT, labels, reduction="none")
-        weights = {"mask": attention_mask, "loss_mask": loss_mask, "class": (labels + 1).clamp(min=0)}
+        weights = {"attention_mask": attention_mask, "loss_mask": loss_mask, "class": (labels + 1).clamp(min=0)}
         weights["row"] = weight[:, None] * (labels != -100)
         return {"loss": (each * weights[self.reduce]).sum() / weights[self.reduce].sum()}
 
 
-@pytest.mark.parametrize("weighs_by", ["mask", "loss_mask", "class", "row"])
+@pytest.mark.parametrize("column", ["attention_mask", "loss_mask"])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_mean_under_a_mask_is_found(column, rows):
+    batch = {
+        "input_ids": IDS,
+        "attention_mask": IDS.sign(),
+        "loss_mask": IDS % 2,
+        "weight": torch.ones(4),
+        "labels": IDS,
+    }
+    data = [{name: each[n, : len(row)] for name, each in batch.items() if each.ndim > 1} for n, row in enumerate(ROWS)]
+    args = tiny.arguments(rows=rows, accumulation=4 // rows)
+    trainer = LossTrainer(Weighted(column), args, train_dataset=[row | {"weight": 1.0} for row in data])
+    expected = tiny.gradient_of(lambda model: model(**batch)["loss"], Weighted(column))
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
+@pytest.mark.parametrize("weighs_by", ["class", "row"])
 @pytest.mark.parametrize("lengths", [(2, 2), (3, 3), (4, 3), (1, 9)])
 def test_a_mean_with_other_weights_than_the_labels_is_not_mistaken_for_a_known_one(weighs_by, lengths):
     rows = [
@@ -211,6 +236,66 @@ def test_a_shift_is_found_although_the_first_steps_rows_have_no_first_label():
     torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
 
 
+def by_token_and_by_row(each, real):
+    return each.sum() / real.sum() + (each.sum(1) / real.sum(1)).square().mean()
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_means_over_tokens_and_over_rows_add_up_only_while_the_rows_are_even(rows):
+    ids = IDS[:, :3]
+    data = [{"input_ids": row, "labels": row} for row in ids]
+    args = tiny.arguments(rows=rows, accumulation=4 // rows)
+    expected = tiny.gradient_of(lambda model: model(ids, ids)["loss"], OwnReduction(by_token_and_by_row))
+    actual = tiny.trained_gradient(LossTrainer(OwnReduction(by_token_and_by_row), args, train_dataset=data))
+    tiny.assert_same_gradient(actual, expected)
+
+
+HIDDEN_BY_ONE_ROW = {
+    "two tasks": lambda z, y: F.cross_entropy(z.mT, y) + z[:, 0].square().mean(),
+    "0 as padding": lambda z, y: F.cross_entropy(z.mT, y, reduction="none")[y != 0].mean(),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_BY_ONE_ROW)
+def test_uneven_rows_that_each_have_a_batch_of_their_own_are_compared_too(name):
+    rows = [{"input_ids": row, "labels": row} for row in ROWS]
+    with pytest.raises(SettingError, match="set loss_reduction"):
+        LossTrainer(Pixels(HIDDEN_BY_ONE_ROW[name]), tiny.arguments(rows=1, accumulation=4), None, rows).train()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_ctc_never_gets_a_made_up_label_within_its_lengths(reduction):
+    class Ctc(OwnReduction):
+        def forward(self, input_ids, labels, length):
+            log_probs = self.head(self.embedding(input_ids)).log_softmax(-1).transpose(0, 1)
+            loss = F.ctc_loss(log_probs, labels, length, length // 3, reduction=reduction)
+            if any((row[: n // 3] < 0).any() for row, n in zip(labels, length, strict=True)):
+                pytest.fail("The kernel has read outside its table.")
+            return {"loss": loss}
+
+    rows = [{"input_ids": row, "labels": row[: len(row) // 3], "length": len(row)} for row in ROWS]
+    actual = tiny.trained_gradient(LossTrainer(Ctc(None), tiny.arguments(rows=2, accumulation=2), None, rows))
+    expected = tiny.gradient_of(lambda model: model(IDS, IDS, (IDS != 0).sum(1))["loss"], Ctc(None))
+    tiny.assert_same_gradient(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["token", "sum"])
+@pytest.mark.parametrize("needs", ["training mode", "run_model"])
+def test_a_loss_that_a_plain_call_does_not_give_is_found_too(name, needs):
+    class Particular(OwnReduction):
+        def forward(self, input_ids, labels, with_loss=False):
+            wanted = self.training if needs == "training mode" else with_loss
+            return super().forward(input_ids, labels) if wanted else {}
+
+    class Asking(LossTrainer):
+        def run_model(self, model, batch):
+            return model(batch["input_ids"], batch["labels"], with_loss=True)
+
+    rows, cls = [{"input_ids": row, "labels": row} for row in ROWS], Asking if needs == "run_model" else LossTrainer
+    trainer = cls(Particular(REDUCTIONS[name]), tiny.arguments(rows=2, accumulation=2), train_dataset=rows)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), whole_batch_gradient(REDUCTIONS[name]))
+
+
 class Seq2Seq(OwnReduction):
     def forward(self, input_ids, attention_mask, decoder_input_ids, labels=None):
         logits = self.head(self.embedding(decoder_input_ids) + self.embedding(input_ids[:, :1]))
@@ -259,21 +344,22 @@ class ByRow(nn.Module):
 X = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
 KNOWN = torch.arange(5) <= torch.tensor([0, 4, 1, 1, 3, 2])[:, None]
 CLASS_LABELS, TARGETS = torch.tensor([0, 0, 1, 4, 2, 4]), X @ torch.ones(4, 5)
-WEIGHTS = torch.tensor([1.0, 1, 1, 1, 9])
+WEIGHTS, MIX = torch.tensor([1.0, 1, 1, 1, 9]), torch.arange(20.0).view(4, 5).sin()
 FOUND = {
     "class weights": (lambda z, y, _: F.cross_entropy(z, y, WEIGHTS), CLASS_LABELS),
     "rows without a label": (lambda z, y, _: F.cross_entropy(z, y), CLASS_LABELS.where(CLASS_LABELS > 0, -100)),
     "sum by class": (lambda z, y, _: F.cross_entropy(z, y, WEIGHTS, reduction="sum"), CLASS_LABELS),
     "mean of weighted rows": (lambda z, y, _: F.cross_entropy(z, y, WEIGHTS, reduction="none").mean(), CLASS_LABELS),
     "sum": (lambda z, y, _: (z - y).square().sum(), TARGETS),
+    "masked": (lambda z, y, known: (z - y).square()[known].mean(), TARGETS),
     "binary": (lambda z, y, _: F.binary_cross_entropy(z[:, 0].sigmoid(), y.float()), CLASS_LABELS % 2),
     "indexed": (lambda z, y, _: -z.log_softmax(1)[torch.arange(len(y)), y].mean(), CLASS_LABELS),
     "squeezed": (lambda z, y, _: F.binary_cross_entropy_with_logits(z[:, :1].squeeze(), y), KNOWN[:, 2].float()),
 }
 UNKNOWN = {
     "root": (lambda z, y, _: F.mse_loss(z, y).sqrt(), TARGETS),
-    "masked": (lambda z, y, known: (z - y).square()[known].mean(), TARGETS),
-    "masked, with noise": (lambda z, y, known: (z + torch.randn_like(z) - y).square()[known].mean(), TARGETS),
+    "partly masked": (lambda z, y, known: (z - y).square()[:, 1:][known[:, 1:] | (y[:, 1:] > 0)].mean(), TARGETS),
+    "masked, with noise": (lambda z, y, _: (z + torch.randn_like(z) - y).square()[y > y[:, :1].tanh()].mean(), X @ MIX),
     "a mean and a sum": (lambda z, y, _: F.mse_loss(z, y) + z.square().sum(), TARGETS),
     "in-batch negatives": (lambda z, y, _: F.cross_entropy(z @ y.T, torch.arange(len(z))), TARGETS),
     "weights by hand": (
@@ -317,8 +403,8 @@ def test_a_loss_that_is_no_mean_or_sum_of_rows_stops_a_split_step(name):
 
 
 def test_the_setting_may_name_the_column_that_weighs_the_mean():
-    actual = tiny.trained_gradient(by_row_trainer(*UNKNOWN["masked"], loss_reduction="known"))
-    tiny.assert_same_gradient(actual, by_row_gradient(*UNKNOWN["masked"]))
+    actual = tiny.trained_gradient(by_row_trainer(*FOUND["masked"], loss_reduction="known"))
+    tiny.assert_same_gradient(actual, by_row_gradient(*FOUND["masked"]))
 
 
 def test_class_weights_are_found_although_the_first_step_lacks_the_heavy_class():
@@ -332,14 +418,37 @@ def test_class_weights_are_found_although_the_first_step_lacks_the_heavy_class()
     torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
 
 
+OWN_DRAWS = torch.Generator()
+NOISES = {
+    "slight": torch.randn_like,
+    "most of the loss": lambda z: 500 * torch.rand_like(z[:, :1]),
+    "long-tailed": lambda z: 100 * (2 * torch.randn_like(z[:, :1])).exp(),
+    "one for the batch": lambda z: 100 * torch.rand(()),
+    "from its own generator": lambda z: 10 * torch.rand(z.shape, generator=OWN_DRAWS),
+}
+
+
 @pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
-@pytest.mark.parametrize("draw", [torch.randn_like, torch.rand_like])
+@pytest.mark.parametrize("draw", NOISES.values(), ids=NOISES)
 def test_noise_hides_neither_a_mean_nor_a_sum(reduce, draw):
+    OWN_DRAWS.manual_seed(0)
+
     # The noise moves the loss and not its gradient, so that the gradient can be compared.
     def noisy(z, y, _):
         return reduce((z - y).square() + 0.2 * draw(z))
 
     tiny.assert_same_gradient(tiny.trained_gradient(by_row_trainer(noisy, TARGETS)), by_row_gradient(noisy, TARGETS))
+
+
+def test_batch_statistics_are_not_taken_for_a_loss_that_compares_rows():
+    trainer = by_row_trainer(*FOUND["class weights"], rows=3)
+    trainer.model.linear = nn.Sequential(trainer.model.linear, nn.BatchNorm1d(5, track_running_stats=False))
+
+    def loss(model):
+        return F.cross_entropy(torch.cat([model.linear(each) for each in X.split(3)]), CLASS_LABELS, WEIGHTS)
+
+    expected = tiny.gradient_of(loss, trainer.model)
+    tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
 
 
 def test_each_data_set_has_its_own_reduction():
@@ -378,13 +487,18 @@ def test_an_autoencoders_own_mean_or_sum_is_that_of_the_whole_step(reduce, noise
     tiny.assert_same_gradient(tiny.trained_gradient(autoencoder_trainer(loss, X, noise)), expected)
 
 
-def test_a_masked_mean_is_noticed_in_batches_of_one_row_that_have_no_padding():
+def test_a_masked_mean_is_found_in_batches_of_one_row_that_have_no_padding():
     def masked(errors, mask):
         return errors[mask.bool()].mean()
 
     rows = X[:2], X[2:]
-    with pytest.raises(SettingError, match="set loss_reduction"):
-        autoencoder_trainer(masked, rows, input_type="sequence").train()
-    trainer = autoencoder_trainer(masked, rows, input_type="sequence", loss_reduction="attention_mask")
+    trainer = autoencoder_trainer(masked, rows, input_type="sequence")
     expected = tiny.gradient_of(lambda model: model(X, X, torch.ones(6))["loss"], Reconstructing(masked))
     tiny.assert_same_gradient(tiny.trained_gradient(trainer), expected)
+
+
+def test_labels_that_an_autoencoder_does_not_read_give_its_rows_no_weight():
+    data = [{"x": x, "labels": label} for x, label in zip(X, [0, -100, 1, -100, -100, 0], strict=True)]
+    model, args = Reconstructing(lambda errors, _: errors.mean()), tiny.arguments(rows=2, accumulation=3)
+    expected = tiny.gradient_of(lambda model: model(X, X)["loss"], model)
+    tiny.assert_same_gradient(tiny.trained_gradient(AutoencoderTrainer(model, args, None, data)), expected)
