@@ -15,10 +15,12 @@ _FEWEST_TO_SPLIT = 50
 
 
 class Split(NamedTuple):
-    """`held` is None if the rows are too few to spare any."""
+    """`held` is None if the rows are too few to spare any. Unless it is windows, it is `source` at `held_numbers`."""
 
     trained: Any
     held: Any
+    source: Any = None
+    held_numbers: Any = None
 
 
 def hold_out(rows: Any, seed: int) -> Split:
@@ -32,8 +34,8 @@ def hold_out(rows: Any, seed: int) -> Split:
         return Split(trained, held) if len(trained) and len(held) else Split(rows, None)
     if not is_indexable(rows) or len(rows) < _FEWEST_TO_SPLIT:
         return Split(rows, None)
-    spared, kept = np.split(_shuffled(len(rows), seed), [min(len(rows) // 10, MOST_HELD_OUT)])
-    return Split(some_rows(rows, np.sort(kept)), some_rows(rows, np.sort(spared)))
+    spared, kept = map(np.sort, np.split(_shuffled(len(rows), seed), [min(len(rows) // 10, MOST_HELD_OUT)]))
+    return Split(some_rows(rows, kept), some_rows(rows, spared), rows, spared)
 
 
 def cross_validate(rows: Any, members: int, seed: int) -> Split:
@@ -48,7 +50,8 @@ def cross_validate(rows: Any, members: int, seed: int) -> Split:
         holds = ~trains & (order < MOST_HELD_OUT)
     if not trains.any(0).all():
         trains, holds = np.ones_like(trains), np.zeros_like(holds)
-    return Split(_for_members(rows, trains), _for_members(rows, holds) if holds.any() else None)
+    held = _for_members(rows, holds) if holds.any() else None
+    return Split(_for_members(rows, trains), held, rows, holds.nonzero()[0])
 
 
 def _for_members(rows: Any, pairs: Any) -> Any:

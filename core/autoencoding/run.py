@@ -16,13 +16,14 @@ from torch import Tensor, nn
 
 from ...collators.autoencoder import AutoencoderCollator
 from ...collators.autoencoder_columns import MEMBER
-from ...collators.autoencoder_table import Table
+from ...collators.autoencoder_table import Floats, Table
 from ...errors import DataError, SettingError
 from ...models.autoencoders import Autoencoder
 from ...models.boundary.probes import remembered
 from ..upstream.attributes import temporarily
 from .activations import ActivationDataset, TokenOrder
 from .anomalies import Labels, Scores, false_alarm_rate, label_text, threshold_for
+from .calibration import as_new, scale_factors
 from .description import Description, SavedSettings, processor_kind, read_description, was_trained, write_description
 from .diffusers_models import save_for_diffusers
 from .held_out import MOST_HELD_OUT, Split, cross_validate, enough_of, hold_out
@@ -73,6 +74,7 @@ class Run:
         self._fitted_rate = false_alarm_rate(self.description.settings, self.table)
         self._normal_rows: dict[bool, tuple[Any, Any]] = {}
         self._splits: dict[int, tuple[Any, object, Split]] = {}
+        self._factors: tuple[Split | None, Floats | None] = None, None
         self._class_names: dict[str | None, str | None] = {}
 
     @property
@@ -179,17 +181,29 @@ class Run:
         """Fit the score's units and its threshold to the model as it is now."""
         settings, description = inference.parts.settings, self.description
         wants_threshold = held is not None and bool(false_alarm_rate(settings, self.table))
-        errors = list(inference.errors(held, MOST_HELD_OUT)) if wants_threshold else []
+        were_counted = held is split.held
+        errors = list(inference.errors(held, None if were_counted else MOST_HELD_OUT)) if wants_threshold else []
         if self.table is not None and description.rarity is not None:
             usual = errors or inference.errors(split.trained if held is None else held, MOST_HELD_OUT)
             of_rows = [each for each in usual if isinstance(each, RowErrors)]
             description.typical_errors = typical_errors(of_rows, self.table) if of_rows else []
-        scores = inference.scores(errors, were_counted=held is split.held)
+        if self.table is not None and (of_rows := [each for each in errors if isinstance(each, RowErrors)]):
+            factors = self._scale_factors(split, self.table, inference.parts) if were_counted else None
+            errors = [as_new(of_rows, self.table, factors, description.typical_errors)]
+        scores = inference.scores(errors, were_counted)
         # A row that is flagged whatever the threshold says nothing about it.
         values = np.where(scores.has_unseen, np.nan, scores.values)[:MOST_HELD_OUT]
         description.normal_scores = sorted(values[np.isfinite(values)].tolist())
         description.threshold, self._fitted_rate = None, false_alarm_rate(settings, self.table)
         description.threshold = self.threshold(settings)
+
+    def _scale_factors(self, split: Split, table: Table, parts: Reconstructor) -> Floats | None:
+        # They take a pass over the whole table, and are the same at every checkpoint.
+        if self._factors[0] is not split:
+            has_columns = isinstance(split.held, Windows) or is_table(split.source, parts.settings)
+            is_bounded = parts.scale.bounds is not None
+            self._factors = split, scale_factors(split, table, is_bounded) if table.is_scaled and has_columns else None
+        return self._factors[1]
 
     def threshold(self, settings: Any) -> float | None:
         """The score above which a row is flagged, at the rate that is asked for now."""

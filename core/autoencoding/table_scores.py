@@ -35,10 +35,15 @@ class RowErrors:
 
 def typical_errors(batches: list[RowErrors], table: Table) -> list[float]:
     """The unit in which each column's error is measured: about its mean on these rows."""
-    sums = sum(np.nan_to_num(_by_column(table, each.squares)).sum(0) for each in batches)
-    counts = sum((_by_column(table, ~np.isnan(each.rows)) > 0).sum(0) for each in batches)
+    sums = sum(np.nan_to_num(by_column(table, each.squares)).sum(0) for each in batches)
+    counts = sum((by_column(table, ~np.isnan(each.rows)) > 0).sum(0) for each in batches)
+    return [float(unit) for unit in error_units(sums, counts)]
+
+
+def error_units(sums: Any, counts: Any) -> Any:
+    """The same from the errors' sums and counts, whose last axis is the columns."""
     means = sums / np.maximum(counts, 1)
-    return [float(mean) for mean in means + _SHARE_OF_MEAN_ERROR * means.mean() + 1e-12]
+    return means + _SHARE_OF_MEAN_ERROR * means.mean(-1, keepdims=True) + 1e-12
 
 
 def table_scores(errors: RowErrors, table: Table, description: Description, were_counted: bool = False) -> Scores:
@@ -46,9 +51,9 @@ def table_scores(errors: RowErrors, table: Table, description: Description, were
     rows, is_unseen = errors.rows, unseen_values(errors.rows, table, description)
     pairs = zip(table.columns, table.split(rows), strict=True)
     is_measured = [~np.isnan(values[:, 0]) for column, values in pairs if isinstance(column, Number)]
-    parts, counts = _by_column(table, errors.squares), (~np.isnan(rows)).sum(1)
+    parts, counts = by_column(table, errors.squares), (~np.isnan(rows)).sum(1)
     if description.rarity is not None:
-        is_present = _by_column(table, ~np.isnan(rows)) > 0
+        is_present = by_column(table, ~np.isnan(rows)) > 0
         counted = errors.stretches if were_counted and errors.stretches is not None else were_counted
         rarity = description.rarity.by_column(table, rows, errors.movement, counted)
         parts = parts / (description.typical_errors or 1) + _WEIGHT_OF_RARITY * rarity * is_present
@@ -73,5 +78,5 @@ def unseen_values(rows: Floats, table: Table, description: Description) -> Any:
     return np.stack(is_unseen, axis=1)
 
 
-def _by_column(table: Table, entries: np.ndarray) -> Floats:
+def by_column(table: Table, entries: np.ndarray) -> Floats:
     return np.stack([part.sum(1) for part in table.split(entries)], axis=1)

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 LABEL_COLUMNS = ("label", "labels", "target")
 MOST_CATEGORIES = 50
+FEWEST_TO_BE_CONSTANT = 20
 PLACE = "trainersmith.place"
 """The column that holds a row's place in its time series."""
 
@@ -30,7 +31,6 @@ _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?id)|.*[a-z]I[dD]")
 _PLAIN_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _CODE = r"0\d+|\d{19,}|\d+[eE]\d+"
 _WRITTEN_NUMBER = r"[-+−(]?[$€£¥]?\d+(?:[.,\s]\d{3})*(?:[.,]\d+)?(?:[eE][-+]?\d+)?\s?[$€£¥%)]?"
-_FEWEST_TO_BE_CONSTANT = 20
 # `read_dataset` calls a column without a name `column_1`.
 _PANDAS_INDEXES = ("Unnamed: 0", "__index_level_0__", "column_1")
 
@@ -90,7 +90,7 @@ def encoded(data: Any, table: Table) -> Floats:
 def constant_columns(data: Any, table: Table) -> list[str]:
     """The numeric columns that have one value in all the training rows, of which there are enough to tell."""
     frame, names = _frame(data), [column.name for column in table.columns if isinstance(column, Number)]
-    return [name for name in names if frame[name].nunique() == 1 and frame[name].count() >= _FEWEST_TO_BE_CONSTANT]
+    return [name for name in names if frame[name].nunique() == 1 and frame[name].count() >= FEWEST_TO_BE_CONSTANT]
 
 
 def unscaled_table(data: Any, settings: Any, width: int | None, sort: bool) -> tuple[Table, dict[str, str]]:

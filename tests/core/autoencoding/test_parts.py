@@ -34,7 +34,7 @@ def test_the_threshold_leaves_a_new_normal_row_the_chosen_chance_of_a_flag(rate,
 
 
 def test_held_out_rows_are_a_tenth_that_is_never_trained_on():
-    kept, held = hold_out(list(range(60)), seed=0)
+    kept, held, *_ = hold_out(list(range(60)), seed=0)
     assert len(held) == 6 and sorted([*kept, *held]) == list(range(60))
     assert hold_out(list(range(49)), seed=0)[1] is None
 

@@ -123,8 +123,10 @@ def test_code_that_might_drop_a_rows_member_gets_rows_that_no_member_has_seen(cl
         trainer := cls(model, tiny.arguments(rows=200, per_device_eval_batch_size=60), train_dataset=frame, loss=loss)
     ).train()
     found, inputs = trainer.detect_anomalies(frame), scaled(numbers(60), numbers(60))
-    assert len(seen) == 54 and found.is_anomaly.tolist() == (found.score > found.score.drop(seen).max()).tolist()
-    np.testing.assert_allclose(found.score, (model(inputs).logits - inputs).square().mean(1).detach(), rtol=1e-4)
+    squares, table = (model(inputs).logits - inputs).square().detach().numpy(), numbers(60)
+    held = [(squares[n] * table.var(ddof=0) / table.drop(n).var(ddof=0)).mean() for n in {*range(60)} - seen]
+    assert len(seen) == 54 and found.is_anomaly.tolist() == (found.score > max(held)).tolist()
+    np.testing.assert_allclose(found.score, squares.mean(1), rtol=1e-4)
     if build is ensemble:
         trainer.save_model("saved")
         stock = trainer_for(models.Autoencoder.from_pretrained("saved"), settings=WHOLE)
