@@ -36,7 +36,7 @@ from ..core.autoencoding.score_plot import plot_scores
 from ..core.autoencoding.stopping import StopAtPlateau
 from ..core.autoencoding.tables import is_table
 from ..core.autoencoding.time_order import with_places
-from ..core.autoencoding.windows import warn_of_short_series
+from ..core.autoencoding.windows import without_short_series
 from ..core.averaging import MODEL_FOLDER
 from ..core.loading.frames import as_rows
 from ..core.loading.repeats import rows_in_all
@@ -166,13 +166,13 @@ class AutoencoderTrainer(LossTrainer):
 
         Its `score` is the row's mean squared error, unless the setting `anomaly_score` is `combined`.
         `is_anomaly` is there if training fitted a threshold. For a table, `reason` says why a row isn't normal, and
-        `<column>_share` is each column's share of the score.
+        `<column>_share` is each column's share of the score. A series shorter than `window` has no score or flag.
         """
         rows = as_rows(data)
         inference, run, settings = self._inference(rows), self._ours.run, self._parts.settings
         scores = inference.scores(inference.errors(examples := self._examples(rows)))
-        warn_of_short_series(examples)
-        return report(scores, run.threshold(settings), run.table, row_index(data, rows, settings.id_column))
+        found = report(scores, run.threshold(settings), run.table, row_index(data, rows, settings.id_column))
+        return without_short_series(found, examples)
 
     def top_examples(self, latent: int, data: ActivationDataset | None = None, count: int = 10) -> pd.DataFrame:
         """The `count` tokens on which a latent fires most, the strongest first.

@@ -26,10 +26,7 @@ class Split(NamedTuple):
 def hold_out(rows: Any, seed: int) -> Split:
     """Keep a tenth out of training: random rows, or whole stretches of a series."""
     if isinstance(rows, Windows):
-        stretches = rows.stretches
-        count = stretches.max() + 1
-        chosen = _evenly(count, max(1, min(count // 10, MOST_HELD_OUT * count // len(stretches))))
-        inside = rows.count(np.isin(stretches, chosen))
+        inside = rows.count(_scored_steps(rows, one_in=10))
         trained, held = rows.select(inside == 0), rows.select(inside == rows.length)
         return Split(trained, held) if len(trained) and len(held) else Split(rows, None)
     if not is_indexable(rows) or len(rows) < _FEWEST_TO_SPLIT:
@@ -71,15 +68,15 @@ def enough_of(rows: Any) -> Any:
 
 
 def _are_scored(windows: Windows) -> Any:
-    """The windows within evenly spaced stretches, which have about `MOST_HELD_OUT` steps in all."""
+    return windows.count(_scored_steps(windows)) == windows.length
+
+
+def _scored_steps(windows: Windows, one_in: int = 1) -> Any:
+    """Marks evenly spaced stretches, with up to about `MOST_HELD_OUT` steps in all. A short series gives no score."""
     stretches = windows.stretches
-    count = stretches.max() + 1
-    scored = np.isin(stretches, _evenly(count, max(1, min(count, MOST_HELD_OUT * count // len(stretches)))))
-    return windows.count(scored) == windows.length
-
-
-def _evenly(count: int, chosen: int) -> Any:
-    return ((np.arange(chosen) + 0.5) * count / chosen).astype(int)
+    usable, sizes = np.unique(stretches[~windows.is_short], return_counts=True)
+    count = max(1, min(len(usable) // one_in, MOST_HELD_OUT * len(usable) // sizes.sum()))
+    return np.isin(stretches, usable[((np.arange(count) + 0.5) * len(usable) / count).astype(int)])
 
 
 def _shuffled(count: int, seed: int) -> Any:

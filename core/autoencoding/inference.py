@@ -85,7 +85,7 @@ class Inference:
 
     def reconstruction_error(self, data: Any) -> Tensor:
         if isinstance(data, Windows):
-            rows = torch.from_numpy(data.values[data.covered])
+            rows = torch.from_numpy(data.scored_values)
             return (torch.as_tensor(self.reconstruct(data)) - rows).square().nanmean(1).to(torch.get_default_dtype())
 
         def errors(model: nn.Module, batch: Batch) -> Tensor:
@@ -104,8 +104,10 @@ class Inference:
             data = data.select(slice(limit))
             steps, labels = data.covered, labels_in_table(data.source, self.parts.settings.label_names)
             squares = data.by_row(map(self.time_first, self._results(data, lambda *each: self._squares(*each)[1])))
-            given = [Labels(labels and labels[row]) for row in data.rows[steps]]  # type: ignore[arg-type]
-            yield RowErrors(squares, data.values[steps], given, data.movement(), data.stretches[steps])
+            squares[data.is_short[steps]] = 0
+            # Without its label, a row that has no score counts in no figure.
+            given = [Labels(labels[data.rows[n]] if labels and not data.is_short[n] else None) for n in steps]
+            yield RowErrors(squares, data.scored_values, given, data.movement(), data.stretches[steps])
             return
         with self._inferring():
             found = [self._errors(batch) for batch in self._batches(data, limit)]

@@ -31,7 +31,7 @@ def plot_scores(found: pd.DataFrame, table: Any, threshold: float | None, settin
 
     time, series = settings.time_column, settings.series_column
     points = found.reset_index(drop=True)[["score"]].assign(
-        flagged=found["is_anomaly"].to_numpy() if "is_anomaly" in found else False,
+        flagged=found["is_anomaly"].to_numpy(bool, na_value=False) if "is_anomaly" in found else False,
         time=np.arange(len(found)) if time is None else read_times(cells(time)),
         series="" if series is None else cells(series).map(cell_text),
     )

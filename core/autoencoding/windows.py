@@ -1,6 +1,5 @@
 """A table's consecutive rows as windows, and the windows' results as rows again."""
 
-import logging
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,11 +10,10 @@ import torch
 
 from ...collators.autoencoder_columns import MEMBER, WINDOW, Columns
 from ...collators.autoencoder_table import Floats, Table
+from ...errors import DataError
 from .rows import ReadsColumns
 from .tables import PLACE, encoded
 from .time_order import SERIES_SPAN, with_places
-
-logger = logging.getLogger(__name__)
 
 _STRETCHES = 20
 _LONGEST_STRETCH = 500
@@ -33,6 +31,7 @@ class Windows(ReadsColumns):
         values: Each step's encoded row, with NaN for what is missing.
         rows: Each step's number in `source`, or -1.
         series: The number of each step's series.
+        is_short: Whether each step's series is shorter than a window.
         conditions: Each step's value in the columns that `forward` takes beside the input.
         starts: The first step of each window.
         members: The member of an ensemble that each window is for.
@@ -42,6 +41,7 @@ class Windows(ReadsColumns):
     values: Floats
     rows: Any
     series: Any
+    is_short: Any
     conditions: dict[str, Any]
     length: int
     starts: Any
@@ -57,15 +57,20 @@ class Windows(ReadsColumns):
         numbers, ranks = np.divmod(columns.pop(PLACE).to_numpy(), SERIES_SPAN)
         numbers, ranks = pd.factorize(numbers, sort=True)[0], pd.Series(ranks)
         ranks -= ranks.groupby(numbers).transform("min")
-        sizes = (ranks.groupby(numbers).max().to_numpy() + 1).clip(length)
+        spans = ranks.groupby(numbers).max().to_numpy() + 1
+        if spans.max() < length:
+            raise DataError(
+                f"The model takes windows of {length} rows, but the longest series has only {spans.max()}. To score "
+                f"the newest rows, pass the {length - 1} before them too. To train on such series, lower `window`."
+            )
+        sizes = spans.clip(length)
         steps = (sizes.cumsum() - sizes)[numbers] + ranks.to_numpy()
         rows, values = np.full(sizes.sum(), -1), np.full((sizes.sum(), len(table.fills)), np.nan)
         rows[steps], values[steps] = np.arange(len(source)), encoded(source, table)
         series = np.repeat(np.arange(len(sizes)), sizes)
         beside = {name: cells.to_numpy()[rows] for name, cells in columns.items()}
-        self = cls(
-            source, values, rows, series, beside, length, np.flatnonzero(series[: 1 - length] == series[length - 1 :])
-        )
+        starts = np.flatnonzero(series[: 1 - length] == series[length - 1 :])
+        self = cls(source, values, rows, series, spans[series] < length, beside, length, starts)
         return self.select(np.flatnonzero(self.count(rows >= 0)))
 
     def __len__(self) -> int:
@@ -93,6 +98,12 @@ class Windows(ReadsColumns):
         """The steps of the rows that some window holds, in the order of `source`."""
         steps = np.flatnonzero((self._coverage() > 0) & (self.rows >= 0))
         return steps[self.rows[steps].argsort()]
+
+    @property
+    def scored_values(self) -> Floats:
+        """The covered rows' values, but NaN for a short series. A window that is partly empty inflates the errors."""
+        steps = self.covered
+        return np.where(self.is_short[steps, None], np.nan, self.values[steps])
 
     @property
     def stretches(self) -> Any:
@@ -139,13 +150,10 @@ class Windows(ReadsColumns):
         return (edges - np.roll(edges, self.length)).cumsum()[:-1]
 
 
-def warn_of_short_series(examples: Any) -> None:
-    """The model gets the rest of such a window as missing values, which it has seldom seen."""
-    if not isinstance(examples, Windows):
-        return
-    sizes = np.bincount(examples.series[examples.rows >= 0])
-    if count := sizes[sizes < examples.length].sum():
-        logger.warning(
-            f"{count} rows are in a series shorter than the window of {examples.length}, so they are flagged more "
-            "often than `false_alarm_rate`. Pass the rows that came before them too."
-        )
+def without_short_series(found: pd.DataFrame, examples: Any) -> pd.DataFrame:
+    """The report of anomalies, with no flag for a row whose series fills no window."""
+    if isinstance(examples, Windows) and (is_short := examples.is_short[examples.covered]).any():
+        found.loc[is_short, "reason"] = f"no score: its series is shorter than the window of {examples.length} rows"
+        if "is_anomaly" in found:
+            found["is_anomaly"] = pd.arrays.BooleanArray(found["is_anomaly"].to_numpy(copy=True), is_short)
+    return found

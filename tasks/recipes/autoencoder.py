@@ -136,7 +136,7 @@ class Autoencoding(Recipe):
             result = {"predictions": [row.numpy() for row in outputs] if isinstance(outputs, list) else outputs.numpy()}
         result |= {"errors": trainer.reconstruction_error(rows).tolist(), "scores": found.pop("score").tolist()}
         if "is_anomaly" in found:
-            result["is_anomaly"] = found.pop("is_anomaly").tolist()
+            result["is_anomaly"] = found.pop("is_anomaly").to_numpy(object, na_value=None).tolist()
         if "reason" in found:
             result["reasons"] = found.pop("reason").tolist()
         if len(found.columns):

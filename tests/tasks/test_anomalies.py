@@ -162,7 +162,11 @@ def test_a_time_series_goes_from_a_config_to_scores_and_a_picture_and_its_saved_
     )
     assert Image.open("run/scores.png").width == 1100
     run(capsys, "train run/task_config.yaml --output_dir again")
-    assert run(capsys, "predict again --input_data stuck.csv")[::-1] == rows
+    pd.concat([frame[:1].assign(unit="new"), pd.read_csv("stuck.csv")]).to_csv("more.csv", index=False)
+    new, *others = run(capsys, "predict again --input_data more.csv")
+    assert new["is_anomaly"] is None and "shorter than the window" in new["reason"]
+    assert [row["score"] for row in others[::-1]] == pytest.approx([row["score"] for row in rows], rel=1e-5)
+    assert [row["is_anomaly"] for row in others[::-1]] == [row["is_anomaly"] for row in rows]
 
 
 def test_a_language_models_features_are_trained_evaluated_and_read_from_a_file_of_texts(capsys, saved):

@@ -68,7 +68,7 @@ def test_training_takes_the_standardised_windows_of_each_machine_in_order_of_tim
 
 
 @pytest.mark.parametrize("kind", ["mlp", "conv1d", "wrapper"])
-def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind, caplog, monkeypatch):
+def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind, monkeypatch):
     if kind != "mlp":
         monkeypatch.setattr(PLOT, lambda *args: None)
     frame = machines(9, 2, 6).assign(label=lambda f: (f.time == 5).astype(int))
@@ -81,12 +81,14 @@ def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind,
         nn.Sequential(model) if kind == "wrapper" else model, frame.drop(columns="label"), settings=SERIES
     )
 
-    found, scores = trainer.detect_anomalies(frame), np.nanmean(squares, 1)
-    assert found.index.tolist() == frame.id.tolist() and "2 rows are in a series shorter than" in caplog.text
+    found, is_short = trainer.detect_anomalies(frame), frame.machine == "m1"
+    squares[is_short] = np.nan
+    scores = pd.DataFrame(squares).mean(axis=1).to_numpy()
+    assert found.index.tolist() == frame.id.tolist()
     np.testing.assert_allclose(found.score, scores, rtol=1e-4)
     np.testing.assert_allclose(found.a_share, squares[:, 0] / np.nansum(squares, 1), rtol=1e-3)
     np.testing.assert_allclose(trainer.reconstruct(frame).a, copies[:, 0] * frame.a.std(ddof=0) + frame.a.mean(), 1e-5)
-    errors = np.nanmean((copies - for_rows(windows, rows)) ** 2, 1)
+    errors = np.where(is_short, np.nan, np.nanmean((copies - for_rows(windows, rows)) ** 2, 1))
     np.testing.assert_allclose(trainer.reconstruction_error(frame.to_dict("records")), errors, rtol=1e-4)
     ends = [np.argwhere(rows == row)[0, 0] for row in range(len(frame))]
     torch.testing.assert_close(trainer.encode(frame), outputs.latent[ends].detach())
@@ -94,7 +96,7 @@ def test_each_row_gets_the_mean_of_its_results_in_the_windows_that_hold_it(kind,
     predicted, truth = trainer.predict(frame), frame.label == 1
     np.testing.assert_allclose(predicted.predictions, copies, atol=1e-5)
     np.testing.assert_allclose(predicted.label_ids, np.nan_to_num(for_rows(windows, rows), nan=-100), atol=1e-5)
-    assert predicted.metrics["test_roc_auc"] == pytest.approx((scores[truth, None] > scores[~truth]).mean())
+    assert predicted.metrics["test_roc_auc"] == pytest.approx((scores[truth, None] > scores[~truth & ~is_short]).mean())
     assert kind != "mlp" or Image.open("out/scores.png").height == round(110 * (1 + 1.8 * 3))
     if kind != "wrapper":
         assert trainer.sample(2).index.tolist() == [(window, step) for window in range(2) for step in range(4)]
@@ -126,6 +128,20 @@ def test_the_false_alarm_rate_holds_on_a_series_whose_neighbours_resemble_each_o
     model = mlp(input_shape=(8, 24), members=5)
     (trainer := trainer_for(model, drifting(2000, 0), eval_dataset=None, settings=settings)).train()
     assert 0.1 < trainer.detect_anomalies(drifting(4000, 1)).is_anomaly.mean() < 0.35
+
+
+def test_a_series_shorter_than_a_window_gets_no_flag_and_changes_neither_the_threshold_nor_other_rows():
+    frame, settings = machines(30, 3, 4), SERIES | {"anomaly_score": "combined", "learning_rate": 0.0}
+    is_short, found = (frame.machine == "m1").to_numpy(), []
+    for rows in (frame, frame[~is_short]):
+        own = settings | {"false_alarm_rate": 0.3, "per_device_eval_batch_size": 99}
+        (trainer := trainer_for(mlp(), machines(40), eval_dataset=rows, settings=own)).train()
+        found.append(trainer.detect_anomalies(rows))
+    pd.testing.assert_frame_equal(found[0][~is_short].astype({"is_anomaly": bool}), found[1], rtol=1e-4)
+    short = found[0][is_short]
+    assert short.drop(columns="reason").isna().all(axis=None) and short.reason.str.contains("window of 4").all()
+    with pytest.raises(DataError, match=r"longest series has only 3\..*pass the 3 before them"):
+        trainer.detect_anomalies(frame[is_short])
 
 
 def test_a_series_too_short_for_folds_has_the_same_scores_at_any_batch_size():
