@@ -34,7 +34,7 @@ from ..core.autoencoding.rows import Replayed, first_of, in_batches, replayed
 from ..core.autoencoding.run import Run, latest_description
 from ..core.autoencoding.score_plot import plot_scores
 from ..core.autoencoding.stopping import StopAtPlateau
-from ..core.autoencoding.tables import is_table
+from ..core.autoencoding.tables import MarkedRowsAttribute, is_table
 from ..core.autoencoding.time_order import with_places
 from ..core.autoencoding.windows import without_short_series
 from ..core.averaging import MODEL_FOLDER
@@ -118,6 +118,7 @@ class AutoencoderTrainer(LossTrainer):
         noise: A function that corrupts a batch of inputs, for denoising. The target stays clean.
     """
 
+    train_dataset: Any = MarkedRowsAttribute()
     _settings = ArgsWithDefaults(AutoencoderArguments)
     _ours = OwnState(AutoencoderState)
     _lower_is_better = ("mse", "mae", "negative_elbo", "nll", "l0", "dead_latent_share")

@@ -15,6 +15,7 @@ from ...collators.autoencoder_columns import NEVER_INPUTS, Columns, is_data
 from ...collators.autoencoder_table import Category, Floats, Number, Table, cell_text
 from ...collators.images import is_image_path
 from ...errors import DataError, SettingError
+from ..loading.frames import RowsAttribute, as_rows
 from .rows import is_plain_table
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,26 @@ _CODE = r"0\d+|\d{19,}|\d+[eE]\d+"
 _WRITTEN_NUMBER = r"[-+−(]?[$€£¥]?\d+(?:[.,\s]\d{3})*(?:[.,]\d+)?(?:[eE][-+]?\d+)?\s?[$€£¥%)]?"
 # `read_dataset` calls a column without a name `column_1`.
 _PANDAS_INDEXES = ("Unnamed: 0", "__index_level_0__", "column_1")
+_FROM_INDEX = "trainersmith.index"
+
+
+def with_marked_index(data: Any) -> Any:
+    """`as_rows`, with a mark on the columns that were a DataFrame's index. They stay, as a setting may name one."""
+    if isinstance(data, dict) and any(isinstance(each, pd.DataFrame) for each in data.values()):
+        return {name: with_marked_index(each) for name, each in data.items()}
+    rows = as_rows(data)
+    for name in data.index.names if isinstance(data, pd.DataFrame) else ():
+        if name is not None and name not in data.columns:
+            # A feature's id goes with it through any choice of rows or columns.
+            rows.info.features[str(name)].id = _FROM_INDEX
+    return rows
+
+
+class MarkedRowsAttribute(RowsAttribute):
+    """An attribute that holds a data set, and remembers which of its columns were a DataFrame's index."""
+
+    def __set__(self, instance: object, data: Any) -> None:
+        super().__set__(instance, with_marked_index(data))
 
 
 def is_table(data: Any, settings: Any) -> bool:
@@ -65,8 +86,9 @@ def fit_table(
         bounds: The range of the model's output. Numbers are scaled to it, and without one they are standardised.
         conditions: The columns that `forward` takes beside the input.
     """
-    frame = _frame(data)
-    left_out = _set_aside(frame, settings, {*NEVER_INPUTS, "sample_weight"}, conditions)
+    frame, features = _frame(data), data.features if is_plain_table(data) else {}
+    index = [name for name, each in features.items() if getattr(each, "id", None) == _FROM_INDEX]
+    left_out = _set_aside(frame, settings, {*NEVER_INPUTS, "sample_weight"}, conditions, index)
     columns: list[Number | Category] = []
     for name in settings.feature_columns or [name for name in frame if name not in left_out]:
         is_class = isinstance((getattr(data, "features", None) or {}).get(name), datasets.ClassLabel)
@@ -96,7 +118,7 @@ def constant_columns(data: Any, table: Table) -> list[str]:
 def unscaled_table(data: Any, settings: Any, width: int | None, sort: bool) -> tuple[Table, dict[str, str]]:
     """The numeric columns as they are, for a model that was trained without an encoding. It takes `width` of them."""
     frame = _frame(data)
-    left_out = _set_aside(frame, settings, {"label", "labels", "sample_weight"}, ())
+    left_out = _set_aside(frame, settings, {"label", "labels", "sample_weight"}, (), ())
     left_out |= {name: "it isn't numeric" for name in frame if name not in left_out and not _is_numeric(frame[name])}
     names = [name for name in frame if name not in left_out]
     # A model that is one wider was trained with pandas' index among its features.
@@ -141,7 +163,9 @@ def _frame(data: Any) -> pd.DataFrame:
     )
 
 
-def _set_aside(frame: pd.DataFrame, settings: Any, reserved: set[str], conditions: Collection[str]) -> dict[str, str]:
+def _set_aside(
+    frame: pd.DataFrame, settings: Any, reserved: set[str], conditions: Collection[str], index: Collection[str]
+) -> dict[str, str]:
     """The columns that their names or the settings rule out, each with the reason."""
     chosen, ignored = settings.feature_columns or [], settings.ignore_columns or []
     named = {"feature_columns": chosen, "ignore_columns": ignored, "id_column": [settings.id_column]}
@@ -157,7 +181,7 @@ def _set_aside(frame: pd.DataFrame, settings: Any, reserved: set[str], condition
         "it is in `ignore_columns`": ignored,
         "it places the row in a series": [settings.time_column, settings.series_column],
         "it identifies the row": [settings.id_column, "id"],
-        "it is pandas' row index": [_pandas_index(frame)],
+        "it is pandas' row index": [_pandas_index(frame), *index],
         "it holds labels, weights or a mask": [*reserved, *(settings.label_names or ())],
         "`forward` takes it as an argument": conditions,
     }

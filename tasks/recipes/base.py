@@ -15,8 +15,8 @@ from torch import nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from ... import trainers
+from ...core.autoencoding.tables import with_marked_index
 from ...core.checkpoints.weights import load_weights
-from ...core.loading.frames import as_rows
 from ...errors import CheckpointError, ModelError, SettingError
 from ...models.boundary.randomness import seeded
 from .. import models
@@ -102,7 +102,7 @@ class Recipe:
         if isinstance(source := self._called(given), str | os.PathLike):
             require_effect(source, options, settings.read_options if settings.eval_dataset is None else ())
             ending, (source, readings) = ending_of(source), read_like(source, settings.read_options, DataForm())
-        readings |= dict.fromkeys(text_columns(source := as_rows(source)), "text")
+        readings |= dict.fromkeys(text_columns(source := with_marked_index(source)), "text")
         stated = {} if source is None else options.model_dump(mode="json", exclude_defaults=True)
         self._own_form = DataForm(settings.columns, settings.max_length, stated, ending, readings)
         if source is None:

@@ -146,6 +146,12 @@ def test_a_setting_of_the_user_or_of_their_preset_wins_over_a_tables_defaults(mo
     assert (args.patience_steps, args.noise, args.anomaly_score, config.members) == (9, None, "combined", 1)
 
 
+def test_a_dataframes_named_index_does_not_widen_the_model(quick):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 2)), columns=["a", "b"]).rename_axis("row")
+    (task := TaskTrainer(quick, "autoencoder", train_dataset=frame)).train()
+    assert list(task.predict(input_data=frame)["shares"][0]) == ["a", "b"]
+
+
 def test_a_time_series_goes_from_a_config_to_scores_and_a_picture_and_its_saved_config_repeats_it(capsys):
     times = pd.date_range("2024-01-01", periods=300, freq="h").strftime("%d/%m/%Y %H:%M")
     values = np.sin(np.arange(300) / 3) + np.random.default_rng(0).normal(0, 0.1, 300)

@@ -153,6 +153,17 @@ def test_results_line_up_with_a_dataframe_whose_rows_were_shuffled():
     pd.testing.assert_frame_equal(new - trainer.reconstruct(new), new - train.mean(), atol=1e-6)
 
 
+@pytest.mark.parametrize("levels", [["row"], ["site", "row"]])
+def test_a_dataframes_index_is_a_feature_only_where_it_is_asked_for(levels):
+    train = with_faults().drop(columns="id").assign(row=np.arange(100.0), site=["x", "y"] * 50)
+    train = train[["a", "b", "label", *levels]].set_index(levels)
+    normal, new = train[train.label == "normal"], numbers(5, 2).assign(row=9000.0, site="z").set_index(levels)
+    found = trained(zeros(), train)[0].detect_anomalies(new)
+    np.testing.assert_allclose(found.score, scores_of(new, normal[["a", "b"]]), rtol=1e-5)
+    assert found.index.equals(new.index)
+    assert trained(zeros(), train, {"feature_columns": ["a", "row"]})[0].detect_anomalies(new).row_share.min() > 0.99
+
+
 def test_numbers_that_are_held_as_text_are_numbers():
     train = numbers(60, 0)
     found = trained(zeros(), train.astype(str))[0].detect_anomalies(train.astype(str))
