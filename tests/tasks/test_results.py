@@ -7,6 +7,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+from python_calamine import CalamineWorkbook
 
 from trainersmith import TaskTrainer
 from trainersmith.errors import DataError, SettingError
@@ -34,6 +35,12 @@ def trained(quick):
     TaskTrainer(quick, "autoencoder", train_dataset="train.csv").train()
 
 
+def read_sheet(path):
+    """With the reader that undoes Excel's escapes. pandas would call it in a way that it has deprecated."""
+    header, *rows = CalamineWorkbook.from_path(path).get_sheet_by_index(0, load_merged_cells=False).to_python()
+    return pd.DataFrame([[None if cell == "" else cell for cell in row] for row in rows], columns=header)
+
+
 @pytest.mark.parametrize("ending", ["csv", "xlsx", "parquet"])
 def test_the_input_rows_are_written_with_their_results_and_their_text_stays_text(trained, capsys, ending):
     capsys.readouterr()
@@ -48,7 +55,7 @@ def test_the_input_rows_are_written_with_their_results_and_their_text_stays_text
         assert written.pop("'=note").tolist() == ["'=1+1", "'@SUM(A1)", "'-2+3", *NOTES[3:]]
     else:
         is_sheet = ending == "xlsx"
-        written = pd.read_excel("out/scores.xlsx", engine="calamine", **texts) if is_sheet else pd.read_parquet("out")
+        written = read_sheet("out/scores.xlsx") if is_sheet else pd.read_parquet("out")
         assert written.pop("=note").tolist() == NOTES
         assert not is_sheet or {cell.data_type for cell in openpyxl.load_workbook("out/scores.xlsx").active["C"]} == {
             "s"
