@@ -15,25 +15,24 @@ _FEWEST_TO_SPLIT = 50
 
 
 class Split(NamedTuple):
-    """`held` is None if the rows are too few to spare any."""
+    """`held` is None if the rows are too few to spare any. Unless it is windows, it is `source` at `held_numbers`."""
 
     trained: Any
     held: Any
+    source: Any = None
+    held_numbers: Any = None
 
 
 def hold_out(rows: Any, seed: int) -> Split:
     """Keep a tenth out of training: random rows, or whole stretches of a series."""
     if isinstance(rows, Windows):
-        stretches = rows.stretches
-        count = stretches.max() + 1
-        chosen = _evenly(count, max(1, min(count // 10, MOST_HELD_OUT * count // len(stretches))))
-        inside = rows.count(np.isin(stretches, chosen))
+        inside = rows.count(_scored_steps(rows, one_in=10))
         trained, held = rows.select(inside == 0), rows.select(inside == rows.length)
         return Split(trained, held) if len(trained) and len(held) else Split(rows, None)
     if not is_indexable(rows) or len(rows) < _FEWEST_TO_SPLIT:
         return Split(rows, None)
-    spared, kept = np.split(_shuffled(len(rows), seed), [min(len(rows) // 10, MOST_HELD_OUT)])
-    return Split(some_rows(rows, np.sort(kept)), some_rows(rows, np.sort(spared)))
+    spared, kept = map(np.sort, np.split(_shuffled(len(rows), seed), [min(len(rows) // 10, MOST_HELD_OUT)]))
+    return Split(some_rows(rows, kept), some_rows(rows, spared), rows, spared)
 
 
 def cross_validate(rows: Any, members: int, seed: int) -> Split:
@@ -48,7 +47,8 @@ def cross_validate(rows: Any, members: int, seed: int) -> Split:
         holds = ~trains & (order < MOST_HELD_OUT)
     if not trains.any(0).all():
         trains, holds = np.ones_like(trains), np.zeros_like(holds)
-    return Split(_for_members(rows, trains), _for_members(rows, holds) if holds.any() else None)
+    held = _for_members(rows, holds) if holds.any() else None
+    return Split(_for_members(rows, trains), held, rows, holds.nonzero()[0])
 
 
 def _for_members(rows: Any, pairs: Any) -> Any:
@@ -68,15 +68,15 @@ def enough_of(rows: Any) -> Any:
 
 
 def _are_scored(windows: Windows) -> Any:
-    """The windows within evenly spaced stretches, which have about `MOST_HELD_OUT` steps in all."""
+    return windows.count(_scored_steps(windows)) == windows.length
+
+
+def _scored_steps(windows: Windows, one_in: int = 1) -> Any:
+    """Marks evenly spaced stretches, with up to about `MOST_HELD_OUT` steps in all. A short series gives no score."""
     stretches = windows.stretches
-    count = stretches.max() + 1
-    scored = np.isin(stretches, _evenly(count, max(1, min(count, MOST_HELD_OUT * count // len(stretches)))))
-    return windows.count(scored) == windows.length
-
-
-def _evenly(count: int, chosen: int) -> Any:
-    return ((np.arange(chosen) + 0.5) * count / chosen).astype(int)
+    usable, sizes = np.unique(stretches[~windows.is_short], return_counts=True)
+    count = max(1, min(len(usable) // one_in, MOST_HELD_OUT * len(usable) // sizes.sum()))
+    return np.isin(stretches, usable[((np.arange(count) + 0.5) * len(usable) / count).astype(int)])
 
 
 def _shuffled(count: int, seed: int) -> Any:

@@ -146,6 +146,12 @@ def test_a_setting_of_the_user_or_of_their_preset_wins_over_a_tables_defaults(mo
     assert (args.patience_steps, args.noise, args.anomaly_score, config.members) == (9, None, "combined", 1)
 
 
+def test_a_dataframes_named_index_does_not_widen_the_model(quick):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 2)), columns=["a", "b"]).rename_axis("row")
+    (task := TaskTrainer(quick, "autoencoder", train_dataset=frame)).train()
+    assert list(task.predict(input_data=frame)["shares"][0]) == ["a", "b"]
+
+
 def test_a_time_series_goes_from_a_config_to_scores_and_a_picture_and_its_saved_config_repeats_it(capsys):
     times = pd.date_range("2024-01-01", periods=300, freq="h").strftime("%d/%m/%Y %H:%M")
     values = np.sin(np.arange(300) / 3) + np.random.default_rng(0).normal(0, 0.1, 300)
@@ -162,7 +168,11 @@ def test_a_time_series_goes_from_a_config_to_scores_and_a_picture_and_its_saved_
     )
     assert Image.open("run/scores.png").width == 1100
     run(capsys, "train run/task_config.yaml --output_dir again")
-    assert run(capsys, "predict again --input_data stuck.csv")[::-1] == rows
+    pd.concat([frame[:1].assign(unit="new"), pd.read_csv("stuck.csv")]).to_csv("more.csv", index=False)
+    new, *others = run(capsys, "predict again --input_data more.csv")
+    assert new["is_anomaly"] is None and "shorter than the window" in new["reason"]
+    assert [row["score"] for row in others[::-1]] == pytest.approx([row["score"] for row in rows], rel=1e-5)
+    assert [row["is_anomaly"] for row in others[::-1]] == [row["is_anomaly"] for row in rows]
 
 
 def test_a_language_models_features_are_trained_evaluated_and_read_from_a_file_of_texts(capsys, saved):
