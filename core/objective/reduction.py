@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from ...errors import SettingError
@@ -50,7 +51,7 @@ class OwnReduction:
         self.is_learnt = self._found.name is not None
 
     def require_known(self, model: nn.Module, batches: Sequence[Batch]) -> None:
-        """For a training step of several batches, whose gradient depends on the answer."""
+        """For a training step of several batches, whose gradient depends on the answer. Every process must call it."""
         if self._found.name == "unknown" or not all(_are_even(per, batches) for per in self._found.mixture):
             name = type(own_module(model)).__name__
             raise SettingError(
@@ -62,7 +63,8 @@ class OwnReduction:
 
 
 def _are_even(per: Per, batches: Sequence[Batch]) -> bool:
-    """Whether all rows weigh the same."""
+    """Whether all rows weigh the same, on all processes."""
     on_cpu = ({name: on_host(each) for name, each in batch.items() if isinstance(each, Tensor)} for batch in batches)
     weights = (weights_of(per, batch) for batch in on_cpu)
-    return len({total for each in weights for total in each.reshape(len(each), -1).sum(1).tolist()}) <= 1
+    totals = [total for each in weights for total in each.reshape(len(each), -1).sum(1).tolist()]
+    return len(set(gather_object(totals))) <= 1

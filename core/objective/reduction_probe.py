@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, send_to_device
 from torch import Tensor, nn
 
 from ...losses.base import Batch
@@ -24,7 +24,7 @@ from .own_loss import has_token_labels, own_count, own_loss
 from .pair_losses import PairLosses, judged
 from .row_pairs import Pair, fullest_row, has_separate_rows, is_mask, joined, lighter_copy, made_up_pairs, real_pairs
 
-# Where processes disagree, the earlier one counts. A mask's name comes before `token`.
+# Where processes disagree, the earlier one counts.
 _ORDER = (
     "unknown",
     "mixture",
@@ -82,6 +82,11 @@ class Probe:
         self.has_sequences = self.has_labels and batch["labels"].ndim > 1
         if _anywhere(not self.has_sequences and (is_stock or not all(map(has_separate_rows, self.batches)))):
             return Finding("as usual")
+        counts = gather_object([sum(map(count_rows, self.batches))])
+        if not is_stock and len(counts) > 1 and max(counts) == 1:
+            # The only rows to compare this one with are those of the other processes.
+            others = gather_object([send_to_device(dict(batch), "cpu")])
+            self.batches = [send_to_device(each, self.device) for each in others if each.keys() == batch.keys()]
         # transformers declares its own losses to be means. Without a label for each token, so does our contract.
         untested = "unknown" if self.has_sequences and not is_stock else "as usual"
         # A forward that squeezes its output may fail on one row.
@@ -97,9 +102,7 @@ class Probe:
         scale = self._scale(rows, once)
         if _anywhere(abs(again - once) > within * abs(once)):
             # Its noise comes from a generator of its own, so no two calls can be compared.
-            return Finding(
-                {"mean": untested, "sum": "sum"}.get(scale, "unknown"), "example" if scale == "sum" else None
-            )
+            return Finding("sum", "example") if scale == "sum" else Finding(untested if scale == "mean" else "unknown")
         found, candidates = self._by_pairs(rows[0], is_stock)
         if found is None:
             found = untested if self.has_failed else None

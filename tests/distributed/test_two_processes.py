@@ -190,6 +190,11 @@ def test_what_an_engine_cannot_train_exactly_is_refused_when_the_trainer_is_buil
         assert all(cause in messages[name] for name, cause in causes.items())
 
 
+@cases({"ddp": ["two_means"]})
+def test_rows_that_are_uneven_between_processes_stop_a_loss_of_two_means(engine, job, two):
+    assert all("set loss_reduction" in message for message in two[1])
+
+
 @cases({"fsdp2": ["refusals"]})
 def test_what_sharding_at_load_cannot_do_is_refused_and_the_remedy_works(engine, job, two):
     expected = jobs.embeds(lambda: tiny.lm("gpt2"), save_strategy="no").train().training_loss

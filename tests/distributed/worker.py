@@ -21,12 +21,13 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from transformers.distributed import DistributedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from trainersmith import CausalLMTrainer
+from trainersmith import CausalLMTrainer, LossTrainer
 from trainersmith.errors import SettingError
 from trainersmith.losses import Adversarial
 
 import faulty
 import jobs
+import tiny
 
 # DeepSpeed compiles an extension during its first job.
 SECONDS_FOR_A_JOB = 180
@@ -115,6 +116,21 @@ def refused_losses(folder, lm, resumes=False, **settings):
     return messages
 
 
+def two_means(folder, lm, **settings):
+    """The message for a mean over tokens plus one over rows, where each process has one row of another length."""
+
+    class TwoMeans(nn.Embedding):
+        def forward(self, input_ids, labels):
+            logits = super().forward(input_ids)
+            return nn.functional.cross_entropy(logits.mT, labels) + logits[:, 0].square().mean()
+
+    rows = [{"input_ids": row, "labels": row} for row in ([1, 2, 3], [4, 5, 6, 7, 1, 2])]
+    args = tiny.arguments(rows=1, output_dir=folder, **settings)
+    with pytest.raises(SettingError) as error:
+        LossTrainer(TwoMeans(8, 8), args, None, rows).train()
+    return str(error.value)
+
+
 def whole(tensors):
     return [(each.full_tensor() if isinstance(each, DTensor) else each).detach().clone() for each in tensors]
 
@@ -170,7 +186,14 @@ def half_precision_checkpoints(folder, lm, **_):
 
 SCENARIOS = {
     each.__name__: each
-    for each in (sigterm_on_one_process, refusals, refused_losses, half_precision, half_precision_checkpoints)
+    for each in (
+        sigterm_on_one_process,
+        refusals,
+        refused_losses,
+        two_means,
+        half_precision,
+        half_precision_checkpoints,
+    )
 }
 
 
