@@ -82,11 +82,14 @@ class Probe:
         self.has_sequences = self.has_labels and batch["labels"].ndim > 1
         if _anywhere(not self.has_sequences and (is_stock or not all(map(has_separate_rows, self.batches)))):
             return Finding("as usual")
-        counts = gather_object([sum(map(count_rows, self.batches))])
+        counts = gather_object([count_rows(batch)])
         if not is_stock and len(counts) > 1 and max(counts) == 1:
-            # The only rows to compare this one with are those of the other processes.
+            # The only rows to compare this one with may be those of the other processes.
             others = gather_object([send_to_device(dict(batch), "cpu")])
-            self.batches = [send_to_device(each, self.device) for each in others if each.keys() == batch.keys()]
+            self.batches = [
+                *self.batches,
+                *(send_to_device(x, self.device) for x in others if x.keys() == batch.keys()),
+            ]
         # transformers declares its own losses to be means. Without a label for each token, so does our contract.
         untested = "unknown" if self.has_sequences and not is_stock else "as usual"
         # A forward that squeezes its output may fail on one row.
